@@ -1,0 +1,84 @@
+"""Warm calls of `filter_jit`, and the cost of marked classes."""
+
+import beartype
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import liblaf.jarp
+from jaxtyping import Array, Float, jaxtyped
+from timing import compare
+
+import jarp_eqx as jarp
+
+
+def _jit_case(case, fn, args, equinox_target=None):
+    arrays, static = jarp.tree.partition(args)
+    bare = jax.jit(
+        lambda *xs: jarp.tree.partition(fn(*jarp.tree.combine(xs, static)))[0]
+    )
+    ours, equinox, peer = (m.filter_jit(fn) for m in (jarp, eqx, liblaf.jarp))
+    contenders = {
+        "ours": lambda: ours(*args),
+        "liblaf-jarp": lambda: peer(*args),
+        "`eqx.filter_jit`": lambda: equinox(*args),
+        "`jax.jit`, arrays alone": lambda: bare(*arrays),
+    }
+    compare(case, contenders, {"liblaf-jarp": 1, "`eqx.filter_jit`": equinox_target})
+
+
+def filter_jit():
+    x = jnp.ones(4)
+    _jit_case("`filter_jit`, an array and a string", lambda x, _: x + 1, (x, "a"), 0.4)
+    mlp = eqx.nn.MLP(4, 4, 4, 19, key=jax.random.key(0))
+    _jit_case("`filter_jit`, 20-layer MLP", lambda model, x: model(x), (mlp, x))
+    tree = {f"a{i}": x + i for i in range(100)} | {f"s{i}": str(i) for i in range(100)}
+    _jit_case(
+        "`filter_jit`, 100 arrays and 100 strings",
+        lambda tree: jax.tree.map(lambda v: v + 1 if eqx.is_array(v) else v, tree),
+        (tree,),
+    )
+
+
+class Marked(jarp.Module):
+    weight: Float[Array, "m n"] = jarp.array()
+    bias: Float[Array, " m"] = jarp.array()
+    name: str = jarp.static()
+    rate: float = jarp.static()
+
+
+class Plain(eqx.Module):
+    weight: Float[Array, "m n"] = eqx.field(converter=jnp.asarray)
+    bias: Float[Array, " m"] = eqx.field(converter=jnp.asarray)
+    name: str = eqx.field(static=True)
+    rate: float = eqx.field(static=True)
+
+
+@jaxtyped(typechecker=beartype.beartype)
+class Jaxtyped(eqx.Module):
+    weight: Float[Array, "m n"] = eqx.field(converter=jnp.asarray)
+    bias: Float[Array, " m"] = eqx.field(converter=jnp.asarray)
+    name: str = eqx.field(static=True)
+    rate: float = eqx.field(static=True)
+
+
+def _flatten_and_back(module):
+    leaves, treedef = jax.tree.flatten(module)
+    return treedef.unflatten(leaves)
+
+
+def classes():
+    args = jnp.ones((2, 3)), jnp.ones(2), "name", 0.5
+    marked, plain = Marked(*args), Plain(*args)
+    compare(
+        "flatten and unflatten",
+        {
+            "ours": lambda: _flatten_and_back(marked),
+            "`eqx.Module`": lambda: _flatten_and_back(plain),
+        },
+        {"`eqx.Module`": 1.25},
+    )
+    compare(
+        "checked construction",
+        {"ours": lambda: Marked(*args), "`jaxtyped` module": lambda: Jaxtyped(*args)},
+        {"`jaxtyped` module": 1},
+    )

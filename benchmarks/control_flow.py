@@ -1,0 +1,56 @@
+"""Eager calls of `jarp.lax`, argument checks included."""
+
+import jax
+import jax.numpy as jnp
+from timing import cold, compare, report
+
+import jarp_eqx as jarp
+
+
+def _small(x):
+    return x[0] < 10
+
+
+def _grow(x):
+    return 2 * x
+
+
+def _grow_at(i, x):
+    return 2 * x
+
+
+def _add(total, x):
+    return total + x, total
+
+
+def eager_calls():
+    x, yes, one, zero = jnp.ones(4), jnp.array(True), jnp.array(1), jnp.zeros(())
+    cases = {
+        "cond": (yes, jnp.sin, jnp.cos, x),
+        "switch": (one, [jnp.sin, jnp.cos, _grow], x),
+        "while_loop": (_small, _grow, x),
+        "fori_loop": (0, 4, _grow_at, x),
+        "scan": (_add, zero, x),
+        "map": (_grow, x),
+    }
+    for name, args in cases.items():
+        ours, theirs = getattr(jarp.lax, name), getattr(jax.lax, name)
+        contenders = {
+            "ours": lambda f=ours, args=args: f(*args),
+            "`jax.lax`": lambda f=theirs, args=args: f(*args),
+        }
+        compare(f"`{name}`, outside jit", contenders, {"`jax.lax`": 1.5})
+
+
+def first_true_index():
+    (ours,), (peer,) = (
+        cold(
+            f"""
+            import jax, numpy as np, {module} as library
+            conditions = jax.device_put([np.arange(16) * 50 < i for i in range(800)])
+            """,
+            "library.first_true_index(conditions).block_until_ready()",
+        )
+        for module in ("jarp_eqx", "liblaf.jarp")
+    )
+    report("first `first_true_index`, 800 conditions", ours, "liblaf-jarp", peer, 0.5)

@@ -1,0 +1,38 @@
+"""Print the table of the performance page. Name groups to run only those."""
+
+import platform
+import statistics
+import sys
+
+import calls
+import contexts
+import control_flow
+import flat
+import jax
+from timing import HEADER, cold, report
+
+
+def importing():
+    dependencies = "import beartype, equinox, jax, jaxtyping, numpy, optree"
+    pairs = [cold("", "import jarp_eqx") + cold("", dependencies) for _ in range(11)]
+    ours, theirs = map(statistics.median, zip(*pairs, strict=True))
+    report("`import jarp_eqx`", ours, "its dependencies", theirs, 1.15)
+
+
+GROUPS = {
+    "calls": [calls.filter_jit, calls.classes],
+    "ravel": [flat.warm_calls, flat.many_leaves],
+    "lax": [control_flow.eager_calls, control_flow.first_true_index],
+    "trace": [contexts.inactive, contexts.collecting, contexts.many_blocks],
+    "import": [importing],
+}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(GROUPS):
+        sys.exit(f"Unknown group {min(unknown)!r}; the groups are {', '.join(GROUPS)}.")
+    device = jax.devices()[0].device_kind
+    print(f"Python {platform.python_version()}, JAX {jax.__version__}, {device}\n")
+    print(HEADER)
+    for group in sys.argv[1:] or GROUPS:
+        for benchmark in GROUPS[group]:
+            benchmark()

@@ -1,0 +1,73 @@
+"""Time contenders side by side, and report each as a ratio with its target."""
+
+import statistics
+import subprocess
+import sys
+import textwrap
+import time
+
+import jax
+
+
+def warm(contenders, rounds=41, seconds_per_round=0.01):
+    """The median seconds per call, from rounds that interleave the contenders."""
+
+    def run(fn, calls):
+        start = time.perf_counter()
+        for _ in range(calls):
+            result = fn()
+        jax.block_until_ready(result)
+        return (time.perf_counter() - start) / calls
+
+    calls = {}
+    for name, fn in contenders.items():
+        run(fn, 3)
+        calls[name] = max(1, round(seconds_per_round / run(fn, 3)))
+    samples = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, fn in contenders.items():
+            samples[name].append(run(fn, calls[name]))
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def cold(setup, *statements):
+    """The seconds that each statement takes the first time, in a new process."""
+    lines = ["import time", textwrap.dedent(setup)]
+    for statement in statements:
+        lines += [
+            "t = time.perf_counter()",
+            statement,
+            "print(time.perf_counter() - t)",
+        ]
+    output = subprocess.check_output(
+        [sys.executable, "-c", "\n".join(lines)], text=True
+    )
+    return list(map(float, output.split()))
+
+
+def _duration(seconds):
+    for unit, size in (("s", 1), ("ms", 1e-3), ("µs", 1e-6)):
+        if seconds >= size or unit == "µs":
+            return f"{seconds / size:.3g} {unit}"
+
+
+HEADER = (
+    "| Case | Ours | Against | Theirs | Ratio | Target |\n|---|--:|---|--:|--:|---|"
+)
+
+
+def report(case, ours, against, theirs, target=None, show=_duration):
+    ratio = ours / theirs
+    verdict = (
+        "" if target is None else f"{target}, {'met' if ratio <= target else 'MISSED'}"
+    )
+    row = (case, show(ours), against, show(theirs), f"{ratio:.3g}", verdict)
+    print("| " + " | ".join(row) + " |", flush=True)
+
+
+def compare(case, contenders, targets):
+    """Report `contenders["ours"]` against each of the others."""
+    times = warm(contenders)
+    ours = times.pop("ours")
+    for name, theirs in times.items():
+        report(case, ours, name, theirs, targets.get(name))

@@ -1,0 +1,73 @@
+"""Declare once which parts of a JAX PyTree are arrays and which are metadata."""
+
+from equinox import Partial as partial
+from equinox import (
+    filter_checkpoint,
+    filter_eval_shape,
+    filter_grad,
+    filter_hessian,
+    filter_jacfwd,
+    filter_jacrev,
+    filter_jvp,
+    filter_make_jaxpr,
+    filter_value_and_grad,
+    filter_vjp,
+    filter_vmap,
+)
+
+from jarp_eqx import lax, trace, tree
+from jarp_eqx._classes._decorators import define, frozen, frozen_static
+from jarp_eqx._classes._markers import array, auto, field, static
+from jarp_eqx._classes._module import Module
+from jarp_eqx._classes._replace import replace
+from jarp_eqx._options import options, set_options
+from jarp_eqx._ravel._ravel import ravel
+from jarp_eqx._ravel._structure import Structure
+from jarp_eqx._transforms._composite import composite
+from jarp_eqx._transforms._fallback import FallbackWarning
+from jarp_eqx._transforms._filtered import filtered
+from jarp_eqx._transforms._jit import fallback_jit, filter_jit
+from jarp_eqx._typecheck import typed
+from jarp_eqx.lax import cond, first_true_index, fori_loop, switch, while_loop
+
+__all__ = [
+    "FallbackWarning",
+    "Module",
+    "Structure",
+    "array",
+    "auto",
+    "composite",
+    "cond",
+    "define",
+    "fallback_jit",
+    "field",
+    "filter_checkpoint",
+    "filter_eval_shape",
+    "filter_grad",
+    "filter_hessian",
+    "filter_jacfwd",
+    "filter_jacrev",
+    "filter_jit",
+    "filter_jvp",
+    "filter_make_jaxpr",
+    "filter_value_and_grad",
+    "filter_vjp",
+    "filter_vmap",
+    "filtered",
+    "first_true_index",
+    "fori_loop",
+    "frozen",
+    "frozen_static",
+    "lax",
+    "options",
+    "partial",
+    "ravel",
+    "replace",
+    "set_options",
+    "static",
+    "switch",
+    "trace",
+    "tree",
+    "typed",
+    "while_loop",
+]

@@ -1,0 +1,1 @@
+"""Field markers, and the classes that check them."""

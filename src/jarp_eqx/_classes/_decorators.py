@@ -1,0 +1,176 @@
+"""`define`, `frozen` and `frozen_static`: a plain class becomes a `Module`."""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar, dataclass_transform, overload
+
+import equinox as eqx
+
+from jarp_eqx._classes._markers import array, auto, field, static
+from jarp_eqx._classes._module import Kind, Module, ModuleMeta, set_kind
+from jarp_eqx._text import short
+
+_T = TypeVar("_T")
+
+# What Python, dataclasses and Equinox derive from a class body, and will again.
+_DERIVED = {
+    *("__dict__", "__weakref__", "__slots__", "_abc_impl", "__abstractmethods__"),
+    *("__abstractvars__", "__abstractclassvars__"),
+    *("__dataclass_fields__", "__dataclass_params__", "__replace__"),
+}
+
+
+def _is_generated(value: Any) -> bool:
+    if not isinstance(value, types.FunctionType):
+        return False
+    return inspect.unwrap(value).__code__.co_qualname.startswith("__create_fn__")
+
+
+def _body(cls: Any, kw_only: bool) -> dict[str, Any]:
+    """Recover the namespace that the user wrote for a class."""
+    body = {
+        name: value
+        for name, value in vars(cls).items()
+        if name not in _DERIVED
+        and not _is_generated(value)
+        and not isinstance(value, types.MemberDescriptorType)
+    }
+    body["__qualname__"] = cls.__qualname__
+    for name, link in (
+        ("__getattribute__", "replaces"),
+        (
+            "__check_init__",
+            "written_by_user",
+        ),
+    ):
+        if hasattr(body.get(name), link) and (own := getattr(body.pop(name), link)):
+            body[name] = own
+    if "__dataclass_fields__" in vars(cls):
+        del body["__match_args__"]
+        for made in dataclasses.fields(cls):
+            if made.name in inspect.get_annotations(cls):
+                body[made.name] = copy.copy(made)
+                body[made.name].kw_only |= kw_only
+    return body
+
+
+def _repoint_super(body: dict[str, Any], old: type, new: type) -> None:
+    """Make `super()` work: the methods share one closure cell that names the class."""
+    pending, seen = list(body.values()), set()
+    while pending:
+        value = pending.pop()
+        if id(value) in seen or isinstance(value, type):
+            continue
+        seen.add(id(value))
+        if isinstance(value, types.FunctionType):
+            cells = zip(
+                value.__code__.co_freevars, value.__closure__ or (), strict=True
+            )
+            for name, cell in cells:
+                with contextlib.suppress(ValueError):  # the cell is still empty
+                    if name == "__class__" and cell.cell_contents is old:
+                        cell.cell_contents = new
+                        return
+                    pending.append(cell.cell_contents)
+        if callable(value) or hasattr(type(value), "__get__"):
+            links = ("__wrapped__", "__func__", "func", "fun", "fget", "fset", "fdel")
+            pending += [getattr(value, link, None) for link in links]
+
+
+def _rebuild(cls: Any, kw_only: bool) -> Any:
+    bases = [base for base in cls.__bases__ if base not in (object, eqx.Module)]
+    if not issubclass(cls, Module):
+        bases.insert(bases.index(Generic) if Generic in bases else len(bases), Module)
+    body = _body(cls, kw_only)
+    metaclass: Any = type(cls) if isinstance(cls, ModuleMeta) else ModuleMeta
+    new = metaclass(cls.__name__, tuple(bases), body, kw_only=kw_only)
+    _repoint_super(body, cls, new)
+    return new
+
+
+def _decorate(kind: Kind, cls: Any, kw_only: bool) -> Any:
+    if cls is None:
+        return functools.partial(_decorate, kind, kw_only=kw_only)
+    if not isinstance(cls, type):
+        raise TypeError(f"@{kind} decorates a class, got {short(cls)}.")
+    if issubclass(cls, Module) and cls.__jarp_kind__ == "frozen_static" != kind:
+        raise TypeError(
+            f"{cls.__name__} derives from a frozen_static class, so it cannot be "
+            f"@{kind}. Hold that class in a field instead."
+        )
+    if kw_only or not issubclass(cls, Module):
+        cls = _rebuild(cls, kw_only)
+    set_kind(cls, kind)
+    return cls
+
+
+@overload
+def define(cls: type[_T], /, *, kw_only: bool = False) -> type[_T]: ...
+@overload
+def define(*, kw_only: bool = False) -> Callable[[type[_T]], type[_T]]: ...
+@dataclass_transform(
+    field_specifiers=(array, static, auto, field, eqx.field, dataclasses.field)
+)
+def define(cls: Any = None, /, *, kw_only: bool = False) -> Any:
+    """Make a class a [`Module`][jarp_eqx.Module] whose fields can be assigned.
+
+    An assignment converts, checks and decides `auto()` anew; a refused one leaves
+    the object as it was. Instances are not hashable.
+
+    Examples:
+        >>> @jarp.define
+        ... class Particle:
+        ...     position: Float[Array, "2"] = jarp.array()
+        >>> particle = Particle([0.0, 0.0])
+        >>> particle.position = [1.0, 2.0]
+        >>> particle.position
+        Array([1., 2.], dtype=float32)
+    """
+    return _decorate("define", cls, kw_only)
+
+
+@overload
+def frozen(cls: type[_T], /, *, kw_only: bool = False) -> type[_T]: ...
+@overload
+def frozen(*, kw_only: bool = False) -> Callable[[type[_T]], type[_T]]: ...
+@dataclass_transform(
+    field_specifiers=(array, static, auto, field, eqx.field, dataclasses.field)
+)
+def frozen(cls: Any = None, /, *, kw_only: bool = False) -> Any:
+    """Make a class an immutable [`Module`][jarp_eqx.Module].
+
+    Examples:
+        >>> @jarp.frozen(kw_only=True)
+        ... class Spring:
+        ...     stiffness: Float[Array, ""] = jarp.array()
+        >>> jarp.replace(Spring(stiffness=1.0), stiffness=2.0).stiffness
+        Array(2., dtype=float32)
+    """
+    return _decorate("frozen", cls, kw_only)
+
+
+@overload
+def frozen_static(cls: type[_T], /, *, kw_only: bool = False) -> type[_T]: ...
+@overload
+def frozen_static(*, kw_only: bool = False) -> Callable[[type[_T]], type[_T]]: ...
+@dataclass_transform(
+    field_specifiers=(array, static, auto, field, eqx.field, dataclasses.field)
+)
+def frozen_static(cls: Any = None, /, *, kw_only: bool = False) -> Any:
+    """Make a class an immutable, hashable [`Module`][jarp_eqx.Module] with no leaves.
+
+    Every field is metadata, in subclasses too.
+
+    Examples:
+        >>> @jarp.frozen_static
+        ... class Config:
+        ...     steps: int = 3
+        >>> jax.jit(lambda config: jnp.zeros(config.steps))(Config())
+        Array([0., 0., 0.], dtype=float32)
+    """
+    return _decorate("frozen_static", cls, kw_only)

@@ -1,0 +1,192 @@
+"""`Module`, and the metaclass that gives it checks and its three kinds."""
+
+import copy
+import copyreg
+import dataclasses
+import types
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal, dataclass_transform
+
+import equinox as eqx
+
+from jarp_eqx._classes._checks import check_fields
+from jarp_eqx._classes._markers import (
+    Converter,
+    array,
+    auto,
+    field,
+    static,
+    support_markers,
+)
+from jarp_eqx._classes._replace import replace
+from jarp_eqx._options import option
+
+if TYPE_CHECKING:
+    from equinox._module._module import _ModuleMeta as EquinoxMeta
+else:
+    EquinoxMeta = type(eqx.Module)
+
+Kind = Literal["define", "frozen", "frozen_static"]
+
+
+def _with_field_checks(cls: type, own: Callable[[Any], None] | None) -> Any:
+    """Equinox calls the most derived `__check_init__` first, after converting."""
+
+    def __check_init__(self: Any) -> None:
+        if type(self) is cls and option("typecheck"):
+            check_fields(self)
+        if own is not None:
+            own(self)
+
+    __check_init__.written_by_user = own  # pyright: ignore[reportFunctionMemberAccess]
+    return __check_init__
+
+
+def _keyword_only(namespace: dict[str, Any]) -> dict[str, Any]:
+    annotations = {"_": dataclasses.KW_ONLY, **namespace.get("__annotations__", {})}
+    return {**namespace, "__annotations__": annotations}
+
+
+def _box_every_field(cls: Any) -> None:
+    for original in dataclasses.fields(cls):
+        convert = original.metadata.get("converter")
+        subject = f"{cls.__name__}.{original.name}"
+        if isinstance(convert, Converter):
+            if convert.role == "array":
+                raise TypeError(
+                    f"{subject} is array(), but a frozen_static class holds only "
+                    "metadata. Use @frozen, or make the field static()."
+                )
+            convert = convert.own
+        boxed = copy.copy(original)  # the original may belong to a base class
+        metadata = {
+            **boxed.metadata,
+            "converter": Converter("static", convert, subject),
+        }
+        boxed.metadata = types.MappingProxyType(metadata)
+        cls.__dataclass_fields__[original.name] = boxed
+
+
+def _hash_of_metadata(self: Any) -> int:
+    state = vars(self)
+    return hash(tuple(state[field.name] for field in dataclasses.fields(self)))
+
+
+_HASHES = {
+    "define": None,
+    "frozen": eqx.Module.__hash__,
+    "frozen_static": _hash_of_metadata,
+}
+
+
+def set_kind(cls: Any, kind: Kind) -> None:
+    if kind == "frozen_static":
+        _box_every_field(cls)
+    if "__eq__" not in vars(cls) and cls.__hash__ in _HASHES.values():
+        cls.__hash__ = _HASHES[kind]
+    cls.__jarp_kind__ = kind
+
+
+@dataclass_transform(
+    field_specifiers=(array, static, auto, field, eqx.field, dataclasses.field)
+)
+class ModuleMeta(EquinoxMeta):
+    def __new__(
+        mcs,
+        name: str,
+        bases: tuple[type, ...],
+        namespace: dict[str, Any],
+        *,
+        kw_only: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        # Making a dataclass changes its fields, and a second attempt needs them fresh.
+        body: dict[str, Any] = {
+            key: copy.copy(value) if isinstance(value, dataclasses.Field) else value
+            for key, value in namespace.items()
+        }
+        try:
+            cls: Any = super().__new__(
+                mcs, name, bases, _keyword_only(body) if kw_only else body, **kwargs
+            )
+        except TypeError as error:
+            # A subclass is built before its `@define(kw_only=True)` can be seen.
+            inherits = any(getattr(b, "__dataclass_fields__", None) for b in bases)
+            if kw_only or not inherits or "non-default argument" not in str(error):
+                raise
+            return mcs.__new__(mcs, name, bases, namespace, kw_only=True, **kwargs)
+        if kw_only:
+            del cls.__annotations__["_"]
+        cls.__check_init__ = _with_field_checks(cls, namespace.get("__check_init__"))
+        if cls.__jarp_kind__ == "frozen_static":
+            _box_every_field(cls)
+        return cls
+
+
+class Module(eqx.Module, metaclass=ModuleMeta):
+    """An `equinox.Module` whose annotated fields are checked at construction.
+
+    The checks run after `__init__` and the converters, and before `__check_init__`.
+    Axis names are shared between the fields. `class A(Module, kw_only=True)` makes
+    the fields of `A` keyword-only.
+
+    Examples:
+        >>> class Line(jarp.Module):
+        ...     x: Float[Array, " n"] = jarp.array()
+        ...     y: Float[Array, " n"] = jarp.array()
+        >>> Line([0.0, 1.0], [2.0, 3.0])
+        Line(x=f32[2], y=f32[2])
+        >>> Line([0.0, 1.0], [2.0])
+        Traceback (most recent call last):
+        jaxtyping.TypeCheckError: Line.y: expected Float[Array, 'n'], got float32[1]...
+    """
+
+    __jarp_kind__ = "frozen"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        reduced = super().__reduce_ex__(max(protocol, 2))
+        # Equinox's `__new__` would leave the copy open to assignment for ever.
+        if reduced[0] is copyreg.__newobj__:  # pyright: ignore[reportAttributeAccessIssue]
+            return object.__new__, (type(self),), *reduced[2:]
+        return reduced
+
+    if not TYPE_CHECKING:  # a visible `__setattr__` would allow any attribute
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            if (
+                name == "__orig_class__"
+            ):  # would tell `A[int](...)` from `A(...)` in jit
+                return
+            try:
+                return super().__setattr__(name, value)
+            except dataclasses.FrozenInstanceError:
+                pass  # construction is over, or this is no field
+            _assign(self, name, value)
+
+        def __delattr__(self, name: str) -> None:
+            if self.__jarp_kind__ != "define" or name in self.__dataclass_fields__:
+                raise dataclasses.FrozenInstanceError(
+                    f"cannot delete {type(self).__name__}.{name}"
+                )
+            super().__delattr__(name)
+
+
+support_markers(Module)
+
+
+def _assign(module: Any, name: str, value: Any) -> None:
+    cls = type(module)
+    names = [field.name for field in dataclasses.fields(module)]
+    if name not in names and not hasattr(getattr(cls, name, None), "__set__"):
+        raise dataclasses.FrozenInstanceError(
+            f"{cls.__name__} has no field {name!r} to assign; "
+            f"its fields are {', '.join(names)}."
+        )
+    if cls.__jarp_kind__ != "define":
+        raise dataclasses.FrozenInstanceError(
+            f"cannot assign to {cls.__name__}.{name}: the class is frozen. "
+            f"Use jarp.replace(obj, {name}=...), or decorate it with @jarp.define."
+        )
+    if name in names:
+        value = vars(replace(module, **{name: value}))[name]
+    object.__setattr__(module, name, value)

@@ -1,0 +1,117 @@
+"""How a marked field keeps metadata: in a `Box`, which reading the field opens.
+
+Equinox flattens a module from its `__dict__` and unflattens into it, so JAX sees
+the box and a field keeps its role through any transform.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jarp_eqx._text import short
+from jarp_eqx.tree._data import flatten, is_shaped
+from jarp_eqx.tree._metadata import (
+    EXACT_TYPES,
+    Box,
+    atoms,
+    detach,
+    fingerprint,
+    is_hashable,
+)
+
+_raw_attribute = object.__getattribute__
+
+
+@jax.tree_util.register_static
+class MutableBox(Box):
+    """A box for metadata with a list, dict or set in it. Pickles name this class.
+
+    Treedefs and the caches keyed on them share the box, so `value` is a private
+    snapshot. Users see `live`, which belongs to the one module that holds it.
+    """
+
+    __slots__ = ("holder", "live")
+
+    def __init__(self, live: Any) -> None:
+        super().__init__(detach(live))
+        self.live = live
+        self.holder: weakref.ref[Any] | None = None
+
+    def is_held_by(self, module: Any) -> bool:
+        if self.holder is None:  # the first to ask is the module it was made for
+            self.holder = weakref.ref(module)
+        return self.holder() is module
+
+
+def box(value: Any, subject: str) -> Box:
+    """Wrap the value of a field as metadata, if it can be that."""
+    if type(value) in EXACT_TYPES:
+        return Box(value)
+    try:
+        parts = list(atoms(value))
+    except RecursionError:
+        raise RecursionError(f"{subject}: the value contains itself.") from None
+    for part in parts:
+        for leaf in flatten(part)[0]:
+            if is_shaped(leaf) and not isinstance(leaf, jax.ShapeDtypeStruct):
+                raise TypeError(
+                    f"{subject} is metadata, but holds the array {short(leaf)}. Use "
+                    "array(), or convert it to Python values with .tolist()."
+                )
+        if not is_hashable(part):
+            raise TypeError(
+                f"{subject} is metadata, but holds an unhashable "
+                f"{type(part).__name__}, whose changes could not be noticed. Use a "
+                "tuple, list, dict, set or dataclass, or give the class a __hash__."
+            )
+    return Box(value) if detach(value) is value else MutableBox(value)
+
+
+def _hold(module: Any, name: str, live: Any) -> None:
+    stored = MutableBox(live)
+    stored.holder = weakref.ref(module)
+    _raw_attribute(module, "__dict__")[name] = stored
+
+
+def _notice_changes(module: Any, state: dict[str, Any]) -> None:
+    for name, stored in list(state.items()):
+        held = type(stored) is MutableBox and stored.is_held_by(module)
+        if held and fingerprint(stored.live) != stored.key:
+            _hold(module, name, stored.live)
+
+
+def _open(module: Any, name: str, stored: MutableBox) -> Any:
+    if stored.is_held_by(module):
+        return stored.live
+    live = detach(stored.value)
+    _hold(module, name, live)
+    return live
+
+
+def open_boxes_on_read(owner: type, before_post_init: Callable[[Any], None]) -> None:
+    """Give `owner` a `__getattribute__` that hides the boxes, unless it has one."""
+    if hasattr(owner.__getattribute__, "replaces"):
+        return
+    own = vars(owner).get("__getattribute__")
+
+    def __getattribute__(self: Any, name: str) -> Any:
+        if name == "__dict__":  # flatten starts here
+            state = _raw_attribute(self, name)
+            if MutableBox in map(type, state.values()):
+                _notice_changes(self, state)
+            return state
+        value = own(self, name) if own else super(owner, self).__getattribute__(name)
+        if type(value) is Box:
+            return value.value
+        if type(value) is MutableBox:
+            return _open(self, name, value)
+        if name == "__reduce_ex__":  # copy and pickle start here
+            _notice_changes(self, _raw_attribute(self, "__dict__"))
+        elif name == "__post_init__":
+            return lambda *args: (before_post_init(self), value(*args))[1]
+        return value
+
+    __getattribute__.replaces = own  # pyright: ignore[reportFunctionMemberAccess]
+    owner.__getattribute__ = __getattribute__  # pyright: ignore[reportAttributeAccessIssue]

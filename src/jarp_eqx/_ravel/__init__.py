@@ -1,0 +1,1 @@
+"""One flat vector for the arrays of a mixed tree."""

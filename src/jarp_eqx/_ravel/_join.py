@@ -1,0 +1,126 @@
+"""Join leaves into the flat vector, refusing integers that it cannot hold."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+
+from jarp_eqx._ravel._placement import host_target, replicated
+from jarp_eqx._ravel._plan import Plan, Shape, is_integer
+from jarp_eqx.tree._data import to_host_array
+
+
+@functools.cache
+def _can_lose(source: Any, target: Any) -> bool:
+    if not is_integer(source):
+        return False
+    own = jnp.iinfo(source)
+    if is_integer(target):
+        return own.min < jnp.iinfo(target).min or own.max > jnp.iinfo(target).max
+    return own.max > 2 ** (jnp.finfo(target).nmant + 1)
+
+
+def _loses(xp: Any, x: Any, target: Any) -> Any:
+    """Decide in integers: a compiler may drop a cast to float and back."""
+    own = jnp.iinfo(x.dtype)
+    if is_integer(target):
+        limits = jnp.iinfo(target)
+        low, high = max(own.min, limits.min), min(own.max, limits.max)
+        return ((x < x.dtype.type(low)) | (x > x.dtype.type(high))).any()
+    limits, unsigned = jnp.finfo(target), np.dtype(f"uint{own.bits}")
+    magnitude = xp.abs(x).astype(unsigned)
+    lowest_bit = magnitude & (~magnitude + 1)
+    too_fine = (magnitude != 0) & (magnitude >> (limits.nmant + 1) >= lowest_bit)
+    too_large = magnitude > unsigned.type(min(int(limits.max), 2**own.bits - 1))
+    return (too_fine | too_large).any()
+
+
+@functools.cache
+def _rank(dtype: Any) -> int:
+    """Values of a higher rank do not fit a lower one, whatever its width."""
+    kinds = jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating
+    return next((i for i, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind)), 5)
+
+
+class _WrongKind(Exception):
+    """The leaf at this index has a dtype of too high a rank."""
+
+
+def _join(xp: Any, leaves: Sequence[Any], plan: Plan, batch: Shape) -> tuple[Any, Any]:
+    pieces, losses = [], []
+    for leaf, size, is_split in zip(leaves, plan.sizes, plan.is_split, strict=True):
+        if (
+            leaf.dtype != plan.dtype
+            and _rank(leaf.dtype) > _rank(plan.dtype) + is_split
+        ):
+            raise _WrongKind(len(pieces))
+        if is_split:
+            leaf = xp.stack([leaf.real, leaf.imag], axis=-1)
+        piece = leaf.reshape((*batch, size))
+        if _can_lose(piece.dtype, plan.dtype):
+            losses.append(_loses(xp, piece, plan.dtype))
+        pieces.append(piece.astype(plan.dtype))
+    if not pieces:
+        return xp.zeros((*batch, 0), plan.dtype), None
+    return xp.concatenate(pieces, axis=-1), xp.stack(losses) if losses else None
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _join_compiled(plan: Plan, batch: Shape, *leaves: Any) -> tuple[Any, Any]:
+    return _join(jnp, list(map(replicated, leaves)), plan, batch)
+
+
+def from_host(leaves: list[Any], path_of: Callable[[int], str]) -> list[Any]:
+    """Give Python and NumPy values their JAX dtypes, without wrapping any."""
+    on_device = (jax.Array, jax.core.Tracer)
+    if all(issubclass(cls, on_device) for cls in set(map(type, leaves))):
+        return leaves
+    converted = []
+    for index, leaf in enumerate(leaves):
+        try:
+            converted.append(
+                leaf if isinstance(leaf, on_device) else to_host_array(leaf, "")
+            )
+        except (TypeError, ValueError) as error:
+            raise type(error)(
+                f"{path_of(index)}{error} Or leave it out with `select`."
+            ) from None
+    return converted
+
+
+def join(
+    leaves: Sequence[Any], plan: Plan, batch: Shape, path_of: Callable[[int], str]
+) -> jax.Array:
+    on_host, target = host_target(leaves, len(leaves))
+    try:
+        if on_host:
+            with np.errstate(over="ignore"):
+                flat, losses = _join(np, list(map(np.asarray, leaves)), plan, batch)
+            flat = jax.device_put(flat, target)
+        else:
+            flat, losses = _join_compiled(plan, batch, *leaves)
+    except _WrongKind as error:
+        (index,) = error.args
+        raise TypeError(
+            f"{path_of(index)} was {plan.dtypes[index]} but is {leaves[index].dtype}, "
+            f"which the {plan.dtype} vector cannot hold. Cast the leaf, or ravel a "
+            "tree that has this dtype."
+        ) from None
+    is_traced = isinstance(losses, jax.core.Tracer)
+    if losses is None or not (is_traced or np.asarray(losses).any()):
+        return flat
+    messages = [
+        f"{path_of(index)} holds an {leaf.dtype} value that the {plan.dtype} vector "
+        "cannot hold exactly. Leave the leaf out, as with "
+        "select=eqx.is_inexact_array, or give the other leaves a wider dtype."
+        for index, leaf in enumerate(leaves)
+        if _can_lose(leaf.dtype, plan.dtype)
+    ]
+    if is_traced:
+        return eqx.branched_error_if(flat, losses.any(), losses.argmax(), messages)
+    raise ValueError(messages[int(np.argmax(losses))])

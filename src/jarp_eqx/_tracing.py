@@ -1,0 +1,44 @@
+"""What JAX is doing at this moment, read from its stack of traces."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax.extend.core
+
+
+def current_trace() -> Any:
+    return jax.extend.core.find_top_trace(())
+
+
+def trace_kind(trace: Any) -> str:
+    # JAX does not export the classes of its traces.
+    return type(trace).__name__
+
+
+def _active_kinds() -> Iterator[str]:
+    trace = current_trace()
+    while trace is not None:
+        yield trace_kind(trace)
+        trace = getattr(trace, "parent_trace", None)
+
+
+def is_staging() -> bool:
+    """Whether operations are being written into a program, as under `jit`."""
+    return "DynamicJaxprTrace" in _active_kinds()
+
+
+def is_tracing() -> bool:
+    """Whether any transform is active: `jit`, but also an eager `grad` or `vmap`."""
+    return any(kind not in ("EvalTrace", "Interpreter") for kind in _active_kinds())
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """Yield the equations of a program and of the programs nested in it, once each."""
+    pending, seen = [jaxpr], set()
+    while pending:
+        for equation in pending.pop().eqns:
+            yield equation
+            for inner in jax.extend.core.jaxprs_in_params(equation.params):
+                if id(inner) not in seen:
+                    seen.add(id(inner))
+                    pending.append(inner)

@@ -1,0 +1,1 @@
+"""Function transforms for mixed trees."""

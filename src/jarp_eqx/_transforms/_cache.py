@@ -1,0 +1,57 @@
+"""A cache keyed on a call's skeleton, whose entries die with the functions in it."""
+
+import threading
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar
+
+from jarp_eqx.tree._metadata import atoms, is_hashable
+from jarp_eqx.tree._skeleton import Skeleton, needs_node_key, node_key
+
+_T = TypeVar("_T")
+
+MAX_ENTRIES = 2048
+
+
+class Cache(Generic[_T]):
+    """Bounded and thread-safe. A value must hold its skeleton only `weakened`."""
+
+    def __init__(self) -> None:
+        # For each key: its values by node key, and the references that watch anchors.
+        self._entries: dict[Hashable, tuple[dict[Hashable, _T], list[Any]]] = {}
+        self._lock = threading.RLock()
+
+    def get(
+        self, skeleton: Skeleton, tag: Hashable, build: Callable[[Skeleton], _T]
+    ) -> _T:
+        key = tag, skeleton.key()
+        if (entry := self._entries.get(key)) is not None:
+            # Most trees need no node key, and it takes a walk to compute.
+            value = entry[0].get(None) or entry[0].get(node_key(skeleton.treedef))
+            if value is not None:
+                return value
+        value = build(skeleton)
+        if not all(map(is_hashable, atoms(skeleton.metadata()))):
+            return value  # a change to such metadata could not be noticed
+        variant = needs_node_key(skeleton.treedef) and node_key(skeleton.treedef)
+        return self._store(key, variant or None, value, skeleton.anchors())
+
+    def _store(
+        self, key: Hashable, variant: Hashable, value: _T, anchors: list[Any]
+    ) -> _T:
+        owner = weakref.ref(self)
+
+        def evict(_: Any) -> None:  # runs in the garbage collector, so takes no lock
+            if (cache := owner()) is not None:
+                cache._entries.pop(key, None)
+
+        watchers = [weakref.ref(anchor, evict) for anchor in anchors]
+        with self._lock:
+            values, _ = self._entries.setdefault(key, ({}, watchers))
+            if len(self._entries) > MAX_ENTRIES:
+                for oldest in list(self._entries)[: MAX_ENTRIES // 8]:
+                    self._entries.pop(oldest, None)
+            return values.setdefault(variant, value)
+
+    def clear(self) -> None:
+        self._entries.clear()

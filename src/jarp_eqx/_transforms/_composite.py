@@ -1,0 +1,145 @@
+"""`composite`: a function as one named operation."""
+
+import dataclasses
+import enum
+import functools
+import re
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar, overload
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from jarp_eqx._text import short
+from jarp_eqx._tracing import is_staging
+from jarp_eqx._transforms._program import plain_program
+from jarp_eqx._transforms._signature import (
+    by_name,
+    by_position,
+    keyword_slots,
+    parameters,
+)
+from jarp_eqx.tree._skeleton import split
+from jarp_eqx.tree._walk import entries, unwrap
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+@dataclasses.dataclass(unsafe_hash=True)
+class Replacement:
+    name: str
+    token: object
+    fn: Any = dataclasses.field(compare=False)
+
+
+# The active replacements, innermost last. The context joins JAX's cache keys.
+# It is made at import, because a new context invalidates every compiled function.
+overrides = jax.make_user_context(())
+
+
+def check_name(name: Any) -> None:
+    if not isinstance(name, str) or not re.fullmatch(
+        r"[A-Za-z_]\w*(\.\w+)+", name, re.A
+    ):
+        raise ValueError(
+            f"A composite's name needs a dotted namespace, such as 'mylib.softmax', "
+            f"in ASCII letters, digits and underscores; got {name!r}."
+        )
+
+
+def _attribute(value: Any) -> Any:
+    """Write metadata as something that MLIR can hold."""
+    if isinstance(value, enum.Enum):
+        return value.name
+    if isinstance(value, bool | float | str):
+        return value
+    if isinstance(value, int):
+        return value if -(2**63) <= value < 2**63 else str(value)
+    if isinstance(value, tuple | list):
+        return tuple(map(_attribute, value))
+    if isinstance(value, np.dtype):
+        return value.name
+    return getattr(value, "__name__", None) or short(value)
+
+
+def _attributes(fn: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    defaults = {p.name: p.default for p in parameters(fn) if p.default is not p.empty}
+    found = {}
+    for name, argument in (defaults | by_name(fn, args, kwargs)).items():
+        whole = isinstance(argument, tuple | list) and not split(argument)[0]
+        for path, value in [(name, argument)] if whole else entries({name: argument}):
+            if unwrap(value) is not None and not eqx.is_array(value):
+                found[path] = _attribute(unwrap(value))
+    return found
+
+
+def _composite(fn: Any, name: str, version: int, args: Any, kwargs: Any) -> Any:
+    from jarp_eqx._transforms._composite_primitive import bind
+
+    active = overrides.value
+    for index in reversed(range(len(active))):
+        if active[index].name == name:
+            # Inside the replacement, the name means what it did before the block.
+            with overrides(active[:index] + active[index + 1 :]):
+                return active[index].fn(*args, **kwargs)
+    arrays, skeleton = split((args, kwargs))
+
+    def body(*arrays: Any) -> Any:
+        own_args, own_kwargs = skeleton.fill(arrays)
+        results, result_skeleton = split(fn(*own_args, **own_kwargs))
+        return results, result_skeleton.weakened(())
+
+    attributes = _attributes(fn, args, kwargs)
+    results, result_skeleton = bind(body, arrays, name, version, attributes)
+    return result_skeleton.fill(results)
+
+
+@overload
+def composite(
+    fn: Callable[_P, _R], /, *, name: str, version: int = 0
+) -> Callable[_P, _R]: ...
+@overload
+def composite(
+    *, name: str, version: int = 0
+) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]: ...
+def composite(fn: Any = None, /, *, name: str, version: int = 0) -> Any:
+    """Mark a function as one named operation that a compiler may recognise.
+
+    It lowers to a `stablehlo.composite` whose operands are the arrays in the
+    arguments, and whose attributes are their metadata. Under `grad`, `jvp` and
+    `vmap` the function's own operations take its place.
+
+    Args:
+        fn: What the operation means. Leave it out to get a decorator.
+        name: A name with a dotted namespace, such as `"mylib.softmax"`.
+        version: The version of the operation's meaning.
+
+    Examples:
+        >>> @jarp.composite(name="demo.total")
+        ... def total(x, axis):
+        ...     return x.sum(axis)
+        >>> total(jnp.ones((2, 3)), 1)
+        Array([3., 3.], dtype=float32)
+        >>> lowered = jarp.filter_jit(total).lower(jnp.ones(2), 0)
+        >>> 'stablehlo.composite "demo.total"' in lowered.as_text()
+        True
+    """
+    check_name(name)
+    if type(version) is not int or not 0 <= version < 2**31:
+        raise ValueError(f"version={version!r} is not valid; use an int from 0 up.")
+    if fn is None:
+        return functools.partial(composite, name=name, version=version)
+    if not callable(fn):
+        raise TypeError(f"composite takes a function, got {short(fn)}.")
+    slots = keyword_slots(fn)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        inputs = fn, name, version, by_position(slots, args, kwargs), kwargs
+        if is_staging() or jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
+            return _composite(*inputs)
+        arrays, skeleton = split((_composite, inputs, {}))
+        return plain_program(skeleton).run(arrays, skeleton)
+
+    return functools.update_wrapper(call, fn, updated=())

@@ -1,0 +1,98 @@
+"""A call `(fn, args, kwargs)` as a compiled function of its arrays alone."""
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.core
+
+from jarp_eqx._options import option
+from jarp_eqx._transforms._cache import Cache
+from jarp_eqx.tree._skeleton import Skeleton, WeakSkeleton, split
+
+Output = tuple[list[Any], WeakSkeleton]
+
+
+class _Tracing(threading.local):
+    def __init__(self) -> None:
+        self.bodies: list[Body] = []
+
+
+_tracing = _Tracing()
+
+
+def note_fallback() -> None:
+    """Record that the programs now being traced have a Python fallback built in."""
+    for body in _tracing.bodies:
+        body.has_fallback = True
+
+
+class Body:
+    """What JAX traces. It refers only weakly to the user's functions."""
+
+    def __init__(self, skeleton: Skeleton) -> None:
+        self._anchor_ids = set(map(id, skeleton.anchors()))
+        self.skeleton = skeleton.weakened(self._anchor_ids)
+        self.has_fallback = False
+
+    def __call__(self, arrays: Sequence[Any]) -> Output:
+        fn, args, kwargs = self.skeleton.fill(arrays)
+        _tracing.bodies.append(self)
+        try:
+            result = fn(*args, **kwargs)
+        finally:
+            _tracing.bodies.pop()
+        arrays, skeleton = split(result)
+        return arrays, skeleton.weakened(self._anchor_ids)
+
+
+class Program:
+    """All that is remembered about calls with the same metadata."""
+
+    def __init__(self, body: Body, compiled: Callable[..., Output]) -> None:
+        self.body = body
+        self.compiled = compiled
+        # Why tracing failed, by the shapes and dtypes that it failed for.
+        self.failures: dict[Hashable, str] = {}
+
+    def run(self, arrays: Sequence[Any], skeleton: Skeleton) -> Any:
+        results, result_skeleton = self.compiled(*arrays)
+        if skeleton.roles.has_numpy:  # read in the background, from the user's memory
+            concrete = [x for x in results if not isinstance(x, jax.core.Tracer)]
+            jax.block_until_ready(concrete)
+        return result_skeleton.fill(results)
+
+
+def find_program(
+    cache: Cache[Program],
+    skeleton: Skeleton,
+    tag: Hashable,
+    build: Callable[[Skeleton], Program],
+) -> Program:
+    program = cache.get(skeleton, tag, build)
+    if program.body.has_fallback:
+        if option("fallback") == "raise":  # trace anew, so that the fallback raises
+            return cache.get(skeleton, (tag, "raise"), build)
+        note_fallback()
+    return program
+
+
+def named(fn: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """Set the name that JAX shows in programs, profiles and errors."""
+    fn.__name__ = fn.__qualname__ = name
+    return fn
+
+
+def _build_plain(skeleton: Skeleton) -> Program:
+    body = Body(skeleton)
+    name = skeleton.metadata()[0].__name__.strip("_")
+    return Program(body, jax.jit(named(lambda *xs: body(xs), name)))
+
+
+_plain_programs: Cache[Program] = Cache()
+
+
+def plain_program(skeleton: Skeleton) -> Program:
+    """The program for a call to one of our own functions, under a plain `jax.jit`."""
+    return find_program(_plain_programs, skeleton, None, _build_plain)

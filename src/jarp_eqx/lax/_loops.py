@@ -1,0 +1,125 @@
+"""`while_loop` and `fori_loop`."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.core
+import numpy as np
+from jax.typing import ArrayLike
+
+from jarp_eqx._transforms._fallback import as_seen_by_jax
+from jarp_eqx._transforms._program import named
+from jarp_eqx._transforms._signature import name_of
+from jarp_eqx.lax._arguments import Expect, require
+from jarp_eqx.lax._boundary import Boundary, until_stable
+from jarp_eqx.lax._dispatch import dispatch
+
+_T = TypeVar("_T")
+
+
+def _trace_loop(
+    loop: Callable[[Boundary, Callable[..., Any], Any], Any], body_fun: Any, init: Any
+) -> Any:
+    def attempt(promoted: set[int]) -> Any:
+        boundary = Boundary(init, promoted)
+
+        def body(*args: Any) -> Any:
+            carry = body_fun(*args[:-1], boundary.fill(args[-1]))
+            return boundary.cross(carry, "iterations", fixed_shapes=True)
+
+        lifted = named(body, name_of(body_fun))
+        return boundary.fill(loop(boundary, lifted, boundary.hollow(init)))
+
+    return until_stable(attempt)
+
+
+def _holds(cond_fun: Any, carry: Any) -> Any:
+    pred = cond_fun(carry)
+    require("the result of while_loop() cond_fun", pred, Expect.BOOL)
+    return pred
+
+
+def _while_loop(callbacks: Any, init: Any) -> Any:
+    cond_fun, body_fun = callbacks
+
+    def loop(boundary: Boundary, body: Any, init: Any) -> Any:
+        return jax.lax.while_loop(
+            lambda carry: _holds(cond_fun, boundary.fill(carry)),
+            named(lambda carry: body(carry), body.__name__),
+            init,
+        )
+
+    return _trace_loop(loop, body_fun, init)
+
+
+def _while_loop_in_python(callbacks: Any, carry: Any) -> Any:
+    cond_fun, body_fun = callbacks
+    while _holds(cond_fun, as_seen_by_jax(carry)):
+        carry = as_seen_by_jax(body_fun(carry))
+    return carry
+
+
+def while_loop(
+    cond_fun: Callable[[_T], ArrayLike], body_fun: Callable[[_T], _T], init_val: _T
+) -> _T:
+    """Apply `body_fun` while `cond_fun` holds, as `jax.lax.while_loop` does.
+
+    Examples:
+        >>> double = lambda c: (2 * c[0], c[1])
+        >>> jarp.lax.while_loop(lambda c: c[0] < 5, double, (1, "m"))
+        (Array(8, dtype=int32, weak_type=True), 'm')
+    """
+    require("while_loop() cond_fun", cond_fun, Expect.FUNCTION)
+    require("while_loop() body_fun", body_fun, Expect.FUNCTION)
+    callbacks = cond_fun, body_fun
+    return dispatch(
+        "while_loop", _while_loop, _while_loop_in_python, callbacks, init_val
+    )
+
+
+def _hold_static(bound: Any) -> Any:
+    """Keep a concrete bound from being traced: JAX can then differentiate the loop."""
+    if isinstance(bound, jax.core.Tracer) and bound.to_concrete_value() is None:
+        return bound, None
+    aval = jax.typeof(bound)
+    return operator.index(bound), None if aval.weak_type else aval.dtype
+
+
+def _fori_loop(settings: Any, init: Any) -> Any:
+    body_fun, bounds, unroll = settings
+    lower, upper = (x if dtype is None else np.array(x, dtype) for x, dtype in bounds)
+
+    def loop(_: Boundary, body: Any, init: Any) -> Any:
+        return jax.lax.fori_loop(lower, upper, body, init, unroll=unroll)
+
+    return _trace_loop(loop, body_fun, init)
+
+
+def _fori_loop_in_python(settings: Any, carry: Any) -> Any:
+    body_fun, ((lower, _), (upper, _)), _ = settings
+    for i in range(lower, upper):
+        carry = as_seen_by_jax(body_fun(i, carry))
+    return carry
+
+
+def fori_loop(
+    lower: ArrayLike,
+    upper: ArrayLike,
+    body_fun: Callable[[Any, _T], _T],
+    init_val: _T,
+    *,
+    unroll: int | bool | None = None,
+) -> _T:
+    """Apply `body_fun(i, carry)` for `i` in a range, as `jax.lax.fori_loop` does.
+
+    Examples:
+        >>> jarp.lax.fori_loop(0, 4, lambda i, c: (c[0] + i, c[1]), (0, "sum"))
+        (Array(6, dtype=int32, weak_type=True), 'sum')
+    """
+    require("fori_loop() lower", lower, Expect.INTEGER)
+    require("fori_loop() upper", upper, Expect.INTEGER)
+    require("fori_loop() body_fun", body_fun, Expect.FUNCTION)
+    settings = body_fun, (_hold_static(lower), _hold_static(upper)), unroll
+    return dispatch("fori_loop", _fori_loop, _fori_loop_in_python, settings, init_val)

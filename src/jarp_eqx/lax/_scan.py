@@ -1,0 +1,161 @@
+"""`scan` and `map`."""
+
+import contextlib
+import operator
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.core
+import jax.numpy as jnp
+
+from jarp_eqx._text import described
+from jarp_eqx._transforms._fallback import as_seen_by_jax
+from jarp_eqx._transforms._program import named
+from jarp_eqx._transforms._signature import name_of
+from jarp_eqx.lax._arguments import Expect, require
+from jarp_eqx.lax._boundary import Boundary, until_stable
+from jarp_eqx.lax._dispatch import dispatch
+from jarp_eqx.lax._outputs import output_boundary, stack, unchanged_numbers
+from jarp_eqx.tree._skeleton import split
+
+_Carry = TypeVar("_Carry")
+
+
+def _pair(result: Any) -> tuple[Any, Any]:
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise TypeError(
+            f"scan() f must return a pair (carry, output), got {described(result)}."
+        )
+    return result[0], result[1]
+
+
+def _scan(settings: Any, operands: Any) -> Any:
+    (f, options), (init, xs) = settings, operands
+    inputs = Boundary(xs)
+
+    def attempt(promoted: set[int]) -> Any:
+        carries, outputs = Boundary(init, promoted), []
+
+        def step(carry: Any, x: Any) -> tuple[Any, Any]:
+            new, y = _pair(f(carries.fill(carry), inputs.fill(x)))
+            unchanged = unchanged_numbers((f, xs, init), (f, xs, new))
+            outputs.append(output_boundary(y, unchanged))
+            new = carries.cross(new, "iterations", fixed_shapes=True)
+            return new, outputs[-1].hollow(y)
+
+        carry, ys = jax.lax.scan(
+            named(step, name_of(f)), carries.hollow(init), inputs.hollow(xs), **options
+        )
+        return carries.fill(carry), outputs[-1].fill(ys)
+
+    return until_stable(attempt)
+
+
+def _map(settings: Any, xs: Any) -> Any:
+    f, batch_size = settings
+    inputs, outputs = Boundary(xs), []
+
+    def step(x: Any) -> Any:
+        y = f(inputs.fill(x))
+        outputs.append(output_boundary(y, unchanged_numbers((f, xs), (f, xs))))
+        return outputs[-1].hollow(y)
+
+    ys = jax.lax.map(named(step, name_of(f)), inputs.hollow(xs), batch_size=batch_size)
+    return outputs[-1].fill(ys)
+
+
+def _rows(array: Any) -> list[Any]:
+    if isinstance(array, jax.core.Tracer):
+        return list(array)
+    with jax.core.eval_context():  # they stay concrete under an outer jit
+        return list(array)
+
+
+def _no_outputs(f: Any, carry: Any, xs: Any) -> Any:
+    """The outputs of no steps, in the form that one step on zeros gives."""
+    arrays, skeleton = split(xs)
+    x = skeleton.fill([jnp.zeros_like(a, shape=a.shape[1:]) for a in arrays])
+    with contextlib.suppress(Exception):  # zeros need not be a valid input
+        new, y = as_seen_by_jax(f(as_seen_by_jax(carry), x))
+        ys = stack([y], unchanged_numbers((f, xs, carry), (f, xs, new)))
+        arrays, skeleton = split(ys)
+        return skeleton.fill([array[:0] for array in arrays])
+    return jnp.zeros(0)
+
+
+def _scan_in_python(settings: Any, operands: Any) -> Any:
+    (f, options), (init, xs) = settings, operands
+    arrays, skeleton = split(xs)
+    columns = [_rows(array) for array in arrays]
+    lengths = {len(column) for column in columns} | {options.get("length")} - {None}
+    if len(lengths) != 1:
+        raise ValueError(
+            f"scan() needs one length from `xs` and `length`, got {sorted(lengths)}."
+        )
+    ys: list[Any] = [None] * lengths.pop()
+    if not ys:
+        return init, _no_outputs(f, init, xs)
+    carry = as_seen_by_jax(init)
+    for i in range(len(ys))[:: -1 if options.get("reverse") else 1]:
+        x = skeleton.fill([column[i] for column in columns])
+        carry, ys[i] = as_seen_by_jax(_pair(f(carry, x)))
+    return carry, stack(ys, unchanged_numbers((f, xs, init), (f, xs, carry)))
+
+
+def _without_carry(f: Callable[[Any], Any], carry: None, x: Any) -> tuple[None, Any]:
+    return carry, f(x)
+
+
+def _map_in_python(settings: Any, xs: Any) -> Any:
+    step = eqx.Partial(_without_carry, settings[0])
+    return _scan_in_python((step, {}), (None, xs))[1]
+
+
+def _static(count: Any) -> Any:
+    """Keep a count that came as an array from being traced."""
+    return operator.index(count) if eqx.is_array(count) else count
+
+
+def scan(
+    f: Callable[[_Carry, Any], tuple[_Carry, Any]],
+    init: _Carry,
+    xs: Any = None,
+    length: int | None = None,
+    reverse: bool = False,
+    unroll: int | bool = 1,
+    _split_transpose: bool = False,
+) -> tuple[_Carry, Any]:
+    """Carry state along the leading axis of `xs`, as `jax.lax.scan` does.
+
+    Metadata in `xs` is the same at each step, and metadata in the outputs comes
+    back once, not stacked.
+
+    Examples:
+        >>> def add(total, x):
+        ...     return total + x, (total, "before")
+        >>> jarp.lax.scan(add, jnp.int32(0), jnp.arange(1, 4))
+        (Array(6, dtype=int32), (Array([0, 1, 3], dtype=int32), 'before'))
+    """
+    require("scan() f", f, Expect.FUNCTION)
+    if length is not None:
+        require("scan() length", length, Expect.INTEGER)
+    options = {
+        "length": _static(length),
+        "reverse": bool(reverse),
+        "unroll": _static(unroll),
+        "_split_transpose": _split_transpose,
+    }
+    return dispatch("scan", _scan, _scan_in_python, (f, options), (init, xs))
+
+
+def map(f: Callable[[Any], Any], xs: Any, *, batch_size: int | None = None) -> Any:
+    """Apply `f` along the leading axis of `xs` and stack, as `jax.lax.map` does.
+
+    Examples:
+        >>> jarp.lax.map(lambda row: len(row[1]) * row[0], (jnp.arange(3), "ab"))
+        Array([0, 2, 4], dtype=int32)
+    """
+    require("map() f", f, Expect.FUNCTION)
+    return dispatch("map", _map, _map_in_python, (f, _static(batch_size)), xs)

@@ -1,0 +1,85 @@
+"""`memoize`: do identical work once."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.core
+import numpy as np
+
+from jarp_eqx.trace._blocks import block
+from jarp_eqx.tree._metadata import fingerprint
+
+# They have no effect to show for it, yet each call gives something new.
+_NEVER_MERGED = {"rng_uniform", "empty", "empty2", "empty_ref", "new_ref"}
+
+
+def _operand_key(operand: Any) -> Hashable | None:
+    if isinstance(operand, jax.Array | jax.core.Tracer):
+        return id(operand)
+    if isinstance(operand, np.ndarray | np.generic):  # it may be changed in place
+        return jax.typeof(operand), operand.tobytes()
+    if isinstance(operand, int | float | complex):
+        return jax.typeof(operand), fingerprint(operand)
+    return None
+
+
+def _is_pure(primitive: Any, operands: Sequence[Any], params: dict[str, Any]) -> bool:
+    if primitive.name in _NEVER_MERGED or any(params.get("donated_invars", ())):
+        return False
+    avals = list(map(jax.typeof, operands))
+    try:
+        results, effects = primitive.abstract_eval(*avals, **params)
+    except Exception:  # binding it will report the error, if there is one
+        return False
+    avals += results if primitive.multiple_results else [results]
+    return not effects and all(isinstance(a, jax.core.ShapedArray) for a in avals)
+
+
+def _is_deleted(result: Any) -> bool:
+    is_concrete = isinstance(result, jax.Array) and not isinstance(
+        result, jax.core.Tracer
+    )
+    return is_concrete and result.is_deleted()
+
+
+@block
+def memoize() -> Iterator[None]:
+    """Run or stage identical primitive calls on identical operands only once.
+
+    Effects and checkpoints are never merged. The block sees the calls made in it
+    directly: a function that JAX traces by itself, such as a jitted one or a loop
+    body, counts as one call unless it has a block of its own.
+
+    Examples:
+        >>> def f(x):
+        ...     with jarp.trace.memoize():
+        ...         return jnp.sin(x) + jnp.sin(x)
+        >>> [str(equation.primitive) for equation in jax.make_jaxpr(f)(1.0).eqns]
+        ['sin', 'add']
+    """
+    from jarp_eqx.trace._interpreter import interpreting
+
+    # The operands are kept beside the results, so that their ids stay theirs.
+    memo: dict[Hashable, tuple[Any, Any]] = {}
+
+    def handle(trace: Any, primitive: Any, operands: Any, params: Any) -> Any:
+        keys = tuple(map(_operand_key, operands))
+        key = primitive, keys, fingerprint(params)
+        if key in memo:
+            result, _ = memo[key]
+            if not any(map(_is_deleted, jax.tree.leaves(result))):
+                return list(result) if primitive.multiple_results else result
+        result = trace.forward(primitive, operands, params)
+        if None not in keys and _is_pure(primitive, operands, params):
+            memo[key] = (
+                (tuple(result) if primitive.multiple_results else result),
+                operands,
+            )
+        return result
+
+    try:
+        with interpreting(handle):
+            yield
+    finally:
+        memo.clear()

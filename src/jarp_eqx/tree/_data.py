@@ -1,0 +1,119 @@
+"""What counts as data, and how a number becomes an array without changing value."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import default_registry
+
+from jarp_eqx._text import short
+
+PyTreeDef = Any  # type checkers take JAX's own class for a variable
+
+NUMBERS = (bool, int, float, complex)
+TOO_DEEP = (
+    "The tree contains itself, or is nested past the recursion limit. "
+    "Break the cycle, or flatten the nesting into a list."
+)
+
+
+def flatten(
+    tree: Any, is_leaf: Callable[[Any], bool] | None = None
+) -> tuple[list[Any], PyTreeDef]:
+    """Flatten as JAX does, which by itself reports a cycle as a `SystemError`."""
+    try:
+        return default_registry.flatten(tree, is_leaf)
+    except SystemError as error:
+        if isinstance(error.__cause__, RecursionError):
+            raise RecursionError(TOO_DEEP) from None
+        raise
+
+
+def is_shaped(value: Any) -> bool:
+    """Whether `value` is an array, or stands for one."""
+    return eqx.is_array(value) or isinstance(value, jax.ShapeDtypeStruct)
+
+
+def is_data(value: Any, /) -> bool:
+    """Tell whether an `auto()` field would treat `value` as data.
+
+    Data is an array, a `jax.ShapeDtypeStruct`, `None`, or a PyTree that holds an
+    array or has no leaves. Anything else, Python numbers included, is metadata.
+
+    Examples:
+        >>> jarp.tree.is_data({"w": jnp.ones(2), "name": "a"})
+        True
+        >>> jarp.tree.is_data((1.0, "a"))
+        False
+    """
+    try:
+        leaves, _ = flatten(value)
+    except ValueError:  # JAX cannot sort the keys of a dict, so this is no PyTree
+        return False
+    return not leaves or any(map(is_shaped, leaves))
+
+
+@functools.cache
+def is_numeric(dtype: Any) -> bool:
+    is_number = jnp.issubdtype(dtype, jnp.number) and dtype.kind != "m"  # a timedelta
+    return is_number or dtype == np.bool_
+
+
+def is_key(array: Any) -> bool:
+    return hasattr(array, "dtype") and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def is_number_list(value: Any) -> bool:
+    """Whether `value` is a list, nested or not, of scalars that live on the host."""
+    return isinstance(value, list) and all(
+        isinstance(item, (*NUMBERS, np.number, np.bool_)) or is_number_list(item)
+        for item in value
+    )
+
+
+def to_host_array(value: Any, subject: str) -> np.ndarray:
+    """Copy numbers into a NumPy array of the dtype that JAX would give them.
+
+    JAX itself would wrap an integer that is too wide, and may share the memory of
+    a NumPy array that its owner goes on to change.
+    """
+    try:
+        original = np.asarray(value)
+    except ValueError:
+        raise ValueError(
+            f"{subject}: the rows of {short(value)} differ in length. "
+            "Pad them, or pass a list of arrays."
+        ) from None
+    if not is_numeric(original.dtype):
+        if isinstance(value, int) or is_number_list(value):
+            raise ValueError(
+                f"{subject}: {short(value)} does not fit any integer dtype. Use floats."
+            )
+        raise TypeError(
+            f"{subject}: expected numbers, got {short(value)}. Pass a number or a "
+            "numeric array, or mark the field static() or auto()."
+        )
+    with np.errstate(over="ignore"):
+        array = original.astype(jax.dtypes.canonicalize_dtype(original.dtype))
+    if array.dtype != original.dtype:
+        is_integer = array.dtype.kind in "iu"
+        lost = array != original if is_integer else np.isinf(array) > np.isinf(original)
+        if lost.any():
+            raise ValueError(
+                f"{subject}: {original[lost].flat[0]} does not fit {array.dtype}. "
+                "Enable 64-bit types with jax.config.update('jax_enable_x64', True)."
+            )
+    return array
+
+
+def abstract(array: Any) -> jax.ShapeDtypeStruct:
+    """Keep what a trace depends on, and let go of the contents."""
+    return jax.ShapeDtypeStruct(
+        array.shape,
+        jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True),
+        weak_type=getattr(array, "weak_type", False),
+    )

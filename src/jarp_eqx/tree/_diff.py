@@ -1,0 +1,106 @@
+"""The differences between two trees that matter to a trace."""
+
+import collections
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+from jarp_eqx._text import short
+from jarp_eqx.tree._data import abstract, flatten, is_shaped
+from jarp_eqx.tree._metadata import fingerprint, same
+from jarp_eqx.tree._walk import StaticValue, children, join, shown, unwrap
+
+
+class Difference(NamedTuple):
+    path: str
+    kind: Literal["structure", "shape", "dtype", "weak type", "metadata"]
+    left: Any
+    right: Any
+
+    def __str__(self) -> str:
+        if self.kind in ("structure", "metadata"):
+            sides = map(_outline, (self.left, self.right))
+        else:
+            sides = map(str, (self.left, self.right))
+        left, right = sides
+        text = f"{shown(self.path)}: {self.kind} differs, {left} vs {right}"
+        if left != right:
+            return text
+        if type(self.left) is not type(self.right) and not callable(self.right):
+            return f"{text} ({type(self.left).__name__} vs {type(self.right).__name__})"
+        return (
+            f"{text}; they look alike but are different objects, "
+            "so create it once and reuse it"
+        )
+
+
+def _outline(node: Any) -> str:
+    if type(node) is collections.defaultdict:
+        return f"defaultdict({short(node.default_factory)}, {short(dict(node))})"
+    if isinstance(node, dict):
+        return f"{type(node).__name__} with keys {short(list(node))}"
+    if type(node) in (list, tuple) and len(node) > 3:
+        return f"{type(node).__name__} of {len(node)}, {short(node)}"
+    return short(node)
+
+
+def _same_layout(a: Any, b: Any, in_a: dict[Any, Any], in_b: dict[Any, Any]) -> bool:
+    collect = tuple if isinstance(a, collections.OrderedDict) else frozenset
+    if collect(map(fingerprint, in_a)) != collect(map(fingerprint, in_b)):
+        return False
+    return type(a) is not collections.defaultdict or same(
+        a.default_factory, b.default_factory
+    )
+
+
+def _leaf_differences(path: str, a: Any, b: Any) -> Iterator[Difference]:
+    if is_shaped(a) and is_shaped(b):
+        a, b = abstract(a), abstract(b)
+        if a.shape != b.shape:
+            yield Difference(path, "shape", a.shape, b.shape)
+        if a.dtype != b.dtype:
+            yield Difference(path, "dtype", a.dtype, b.dtype)
+        if a.weak_type != b.weak_type:
+            yield Difference(path, "weak type", a.weak_type, b.weak_type)
+    elif not same(unwrap(a), unwrap(b)):
+        yield Difference(path, "metadata", unwrap(a), unwrap(b))
+    elif isinstance(a, StaticValue) != isinstance(b, StaticValue):
+        yield Difference(path, "structure", unwrap(a), unwrap(b))
+
+
+def differences(a: Any, b: Any) -> Iterator[Difference]:
+    flatten((a, b))  # refuses a cycle
+    pending = [("", a, b)]
+    while pending:
+        path, a, b = pending.pop()
+        in_a, in_b = children(a), children(b)
+        if in_a is None and in_b is None:
+            yield from _leaf_differences(path, a, b)
+        elif in_a is None or in_b is None or type(a) is not type(b):
+            yield Difference(path, "structure", unwrap(a), unwrap(b))
+        else:
+            if not _same_layout(a, b, in_a, in_b):
+                yield Difference(path, "structure", a, b)
+            shared = [key for key in reversed(in_a) if key in in_b]
+            pending += [(join(path, key), in_a[key], in_b[key]) for key in shared]
+
+
+def first_difference(a: Any, b: Any) -> str:
+    """Say where two trees with different definitions first differ."""
+    found = (d for d in differences(a, b) if d.kind in ("structure", "metadata"))
+    return str(next(found, f"{flatten(a)[1]} vs {flatten(b)[1]}"))
+
+
+def diff(a: Any, b: Any, /) -> list[str]:
+    """List, by path, the differences that would make `filter_jit` trace again.
+
+    Those are structure, shape, dtype, weak type and metadata. The list is empty
+    when only the values in the arrays differ.
+
+    Examples:
+        >>> a = {"x": jnp.zeros(2), "k": 1}
+        >>> for line in jarp.tree.diff(a, {"x": jnp.ones(3), "k": 1.0}):
+        ...     print(line)
+        x: shape differs, (2,) vs (3,)
+        k: metadata differs, 1 vs 1.0
+    """
+    return list(map(str, differences(a, b)))

@@ -1,0 +1,121 @@
+"""`partition` and `combine`."""
+
+import enum
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+
+from jarp_eqx._text import short
+from jarp_eqx.tree._bridge import flatten_in_order
+from jarp_eqx.tree._metadata import picklable
+from jarp_eqx.tree._skeleton import Skeleton, node_key, split, split_leaves
+
+
+class Hole(enum.Enum):
+    """Where an array was. Pickles name this class and `load`: keep them here."""
+
+    ARRAY = 0
+
+
+class Static:
+    """The hashable half of a partition: everything but the arrays."""
+
+    def __init__(self, skeleton: Skeleton, dict_keys: list[Any]) -> None:
+        self.skeleton = skeleton.snapshot()
+        self.dict_keys = dict_keys
+
+    @functools.cached_property
+    def num_arrays(self) -> int:
+        return sum(self.skeleton.roles.is_array)
+
+    @functools.cached_property
+    def template(self) -> Any:
+        """The tree with a `Hole` for each array."""
+        return self.skeleton.fill([Hole.ARRAY] * self.num_arrays)
+
+    @functools.cached_property
+    def _key(self) -> Hashable:
+        _, skeleton = split(self.template)
+        return skeleton.key(), node_key(skeleton.treedef)
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(self._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Static) and self._key == other._key
+
+    def __repr__(self) -> str:
+        metadata = short(list(self.skeleton.metadata()))
+        return f"Static({self.num_arrays} arrays, metadata={metadata})"
+
+    def __deepcopy__(self, memo: Any) -> "Static":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The tree itself is stored, since the format of a treedef is not ours to keep.
+        leaves = self.skeleton.leaves([Hole.ARRAY] * self.num_arrays)
+        return load, (self.skeleton.treedef.unflatten(map(picklable, leaves)),)
+
+
+# As dicts are, two halves are equal in any key order; but jit must not confuse them.
+jax.tree_util.register_pytree_node(
+    Static, lambda static: ((), (static, static.dict_keys)), lambda data, _: data[0]
+)
+
+
+def load(template: Any) -> Static:
+    holes = partition_with(template, lambda leaves: [x is Hole.ARRAY for x in leaves])
+    return holes[1]
+
+
+def partition_with(
+    tree: Any, also: Callable[[list[Any]], Sequence[bool]] | None
+) -> tuple[list[Any], Static]:
+    """Partition, counting as arrays `also` the leaves that the function marks."""
+    leaves, spec, dict_keys = flatten_in_order(tree)
+    arrays, skeleton = split_leaves(leaves, spec, also and also(leaves))
+    return arrays, Static(skeleton, dict_keys)
+
+
+def partition(tree: Any, /) -> tuple[list[Any], Static]:
+    """Separate a tree's arrays from everything else.
+
+    Returns:
+        The arrays, in JAX's leaf order; and the rest, as a hashable, picklable
+            PyTree without leaves. Both pass through a plain `jax.jit`.
+
+    Examples:
+        >>> arrays, static = jarp.tree.partition({"w": jnp.ones(2), "mode": "fit"})
+        >>> arrays
+        [Array([1., 1.], dtype=float32)]
+        >>> jarp.tree.combine([2 * arrays[0]], static)
+        {'w': Array([2., 2.], dtype=float32), 'mode': 'fit'}
+    """
+    return partition_with(tree, None)
+
+
+def combine(arrays: Sequence[Any], static: Static, /) -> Any:
+    """Rebuild the tree that [`partition`][jarp_eqx.tree.partition] took apart.
+
+    Examples:
+        >>> jarp.tree.combine(*jarp.tree.partition(("a", np.ones(1))))
+        ('a', array([1.]))
+    """
+    if not isinstance(static, Static):
+        raise TypeError(
+            f"combine(arrays, static) got {short(static)} for `static`. "
+            "Pass the two results of partition, in their order."
+        )
+    arrays = list(arrays)
+    if len(arrays) != static.num_arrays:
+        raise ValueError(
+            f"combine expected {static.num_arrays} arrays, got {len(arrays)}. "
+            "Pass one for each array that partition returned."
+        )
+    return static.skeleton.fill(arrays)

@@ -1,0 +1,71 @@
+"""Paths into a tree, and a view of its nodes that includes their static fields."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax.tree_util as jtu
+
+from jarp_eqx.tree._data import flatten
+from jarp_eqx.tree._metadata import Box
+
+
+class StaticValue:
+    """Metadata that a node keeps in its definition and not among its leaves."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def unwrap(child: Any) -> Any:
+    return child.value if isinstance(child, StaticValue) else child
+
+
+def path_text(keys: jtu.KeyPath) -> str:
+    return jtu.keystr(keys, simple=True, separator=".")
+
+
+def join(path: str, name: Any) -> str:
+    return f"{path}.{name}" if path else str(name)
+
+
+def shown(path: str) -> str:
+    return path or "<root>"
+
+
+def leaf_paths(tree: Any) -> list[str]:
+    return [path_text(keys) for keys, _ in jtu.tree_leaves_with_path(tree)]
+
+
+def children(node: Any) -> dict[Any, Any] | None:
+    """A node's children and static values by name, or `None` for a leaf."""
+    if not jtu.is_tree_node(type(node)):
+        return None
+    if isinstance(node, dict) and type(node).__module__ in ("builtins", "collections"):
+        return node
+    pairs, data = jtu.flatten_one_level_with_keys(node)
+    found = {path_text((key,)): child for key, child in pairs}
+    if dataclasses.is_dataclass(node):
+        names = [field.name for field in dataclasses.fields(node)]
+        if found.keys() <= set(names):
+            return {
+                name: found[name]
+                if name in found and not isinstance(found[name], Box)
+                else StaticValue(getattr(node, name, ...))
+                for name in names
+            }
+    if data is not None and data is not type(node):
+        found["<static>"] = StaticValue(data)
+    return found
+
+
+def entries(tree: Any) -> Iterator[tuple[str, Any]]:
+    """Yield each leaf and each `StaticValue`, with its path."""
+    flatten(tree)  # refuses a cycle
+    pending = [("", tree)]
+    while pending:
+        path, node = pending.pop()
+        if (inside := children(node)) is None:
+            yield path, node
+        else:
+            pending += [(join(path, k), v) for k, v in reversed(inside.items())]

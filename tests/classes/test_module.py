@@ -1,0 +1,410 @@
+from __future__ import annotations
+
+import abc
+import copy
+import dataclasses
+import functools
+import pickle
+import re
+from typing import TYPE_CHECKING, ClassVar, Generic, Self, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import models
+import pytest
+from jaxtyping import Array, Float, TypeCheckError
+from support import assert_same
+
+import jarp_eqx as jarp
+
+if TYPE_CHECKING:
+    from decimal import Decimal
+
+T = TypeVar("T")
+DECORATORS = pytest.mark.parametrize(
+    "decorate", [jarp.define, jarp.frozen, jarp.frozen_static]
+)
+
+
+class Pair(jarp.Module):
+    x: Float[Array, "2"] = jarp.array()
+
+
+def test_wrong_shape_names_the_field_and_both_shapes():
+    message = (
+        r"Pair\.x: expected Float\[Array, '2'\], got float32\[3\] \(shape \(3,\)\)"
+    )
+    with pytest.raises(TypeCheckError, match=message):
+        Pair([1.0, 2.0, 3.0])
+    with jarp.options(typecheck=False):
+        assert Pair([1.0, 2.0, 3.0]).x.shape == (3,)
+
+
+def test_axes_are_shared_between_fields_but_not_with_the_caller():
+    with pytest.raises(TypeCheckError, match=r"Layer\.bias"):
+        models.Layer(jnp.ones((2, 3)), jnp.ones(3))
+
+    @jarp.typed
+    def build(x: Float[Array, " out"]):
+        return models.layer()
+
+    assert build(jnp.ones(7)).bias.shape == (2,)
+
+
+def test_checks_follow_a_custom_init_and_precede_check_init():
+    class Custom(jarp.Module):
+        edges: Float[Array, " n+1"] = jarp.array()
+        x: Float[Array, " n"] = jarp.array()
+
+        def __init__(self, edges):
+            self.edges, self.x = edges, [0.0]
+
+        def __check_init__(self):
+            if self.edges[1] < 0:
+                raise ValueError("negative")
+
+    assert Custom([0.0, 1.0]).x.shape == (1,)
+    with pytest.raises(TypeCheckError, match=r"Custom\.edges"):
+        Custom(0.0)
+    with pytest.raises(TypeCheckError, match=r"Custom\.edges"):
+        Custom([0.0, 1.0, 2.0])
+    with pytest.raises(ValueError, match="negative"):
+        Custom([0.0, -1.0])
+
+
+def test_an_axis_can_name_another_field():
+    class Sized(jarp.Module):
+        size: int = jarp.static()
+        x: Float[Array, " {size}"] = jarp.array()
+        y: Float[Array, " {self.size}"] = jarp.array()
+
+    assert Sized(1, [0.0], [0.0]).size == 1
+    for x, y in [([0.0], [0.0, 0.0]), ([0.0, 0.0], [0.0])]:
+        with pytest.raises(TypeCheckError, match=r"Sized\.[xy]"):
+            Sized(1, x, y)
+
+
+def test_shape_structs_are_checked_as_arrays():
+    assert Pair(jax.ShapeDtypeStruct((2,), "f4")).x.shape == (2,)
+    assert jarp.filter_eval_shape(Pair, jnp.ones(2)).x.shape == (2,)
+    with pytest.raises(TypeCheckError, match=r"Pair\.x.*\(3,\)"):
+        Pair(jax.ShapeDtypeStruct((3,), "f4"))
+
+
+def test_forward_references_and_unresolvable_names():
+    @jarp.frozen
+    class Node:
+        price: Decimal
+        rate: float = 1
+        next: Node | None = None
+        twin: Self | None = None
+
+    assert Node("anything", next=Node(0), twin=Node(1)).rate == 1
+    for name in ("rate", "next", "twin"):
+        with pytest.raises(TypeCheckError, match=f"Node.{name}"):
+            Node(0, **{name: "bad"})
+
+
+def test_assignment_converts_checks_and_decides_auto():
+    layer = models.layer()
+    layer.bias = [1.0, 2.0]
+    assert_same(layer.bias, jnp.array([1.0, 2.0]))
+    layer.gain = jnp.ones(())
+    assert len(jax.tree.leaves(layer)) == 3
+    layer.gain = 2.0
+    assert (len(jax.tree.leaves(layer)), layer.gain) == (2, 2.0)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "error"),
+    [
+        ("bias", [1.0, 2.0, 3.0], TypeCheckError),
+        ("bias", "a", TypeError),
+        ("name", 1, TypeCheckError),
+        ("name", jnp.ones(1), TypeError),
+        ("typo", 1, AttributeError),
+    ],
+)
+@pytest.mark.parametrize(
+    "clone",
+    [lambda m: m, copy.copy, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))],
+)
+def test_a_refused_assignment_changes_nothing(name, value, error, clone):
+    layer = clone(models.layer())
+    with pytest.raises(error, match=name):
+        setattr(layer, name, value)
+    assert_same(layer, models.layer())
+
+
+def test_assignment_is_seen_by_jit_and_works_inside_it():
+    @jarp.filter_jit
+    def shift(layer):
+        layer.bias += 1
+        return layer
+
+    layer = models.layer()
+    assert shift(layer).bias.tolist() == [1.5, 0.5]
+    layer.name = "new"
+    assert (shift(layer).name, layer.bias.tolist()) == ("new", [0.5, -0.5])
+
+
+@pytest.mark.parametrize("obj", [Pair([1.0, 2.0]), models.Config()])
+def test_frozen_objects_and_their_copies_refuse_changes(obj):
+    name = dataclasses.fields(obj)[0].name
+    for clone in (obj, copy.copy(obj), pickle.loads(pickle.dumps(obj))):
+        with pytest.raises(dataclasses.FrozenInstanceError, match=r"jarp\.replace"):
+            setattr(clone, name, 1)
+        with pytest.raises(dataclasses.FrozenInstanceError):
+            delattr(clone, name)
+        assert_same(clone, obj)
+
+
+def test_frozen_static_is_hashable_and_has_no_leaves():
+    class More(models.Config):
+        rates: list = dataclasses.field(default_factory=list)
+        extra: object = jarp.auto(default=None)
+
+    assert jax.tree.leaves(More(rates=[1.0])) == []
+    assert len({More(extra=1), More(extra=1), More(extra=1.0), More(rates=[1])}) == 3
+    assert jax.jit(lambda c: c.steps * 2, static_argnums=0)(More()) == 6
+    with pytest.raises(TypeError, match=r"More\.extra is metadata"):
+        More(extra=jnp.ones(1))
+
+
+def test_frozen_static_refuses_array_fields_and_mutable_subclasses():
+    with pytest.raises(TypeError, match=r"Bad\.x is array\(\)"):
+
+        @jarp.frozen_static
+        class Bad:
+            x: Array = jarp.array()
+
+    with pytest.raises(TypeError, match="derives from a frozen_static"):
+
+        @jarp.define
+        class Worse(models.Config):
+            pass
+
+
+def test_define_is_unhashable_and_a_frozen_subclass_is_not():
+    @jarp.define
+    class Open:
+        k: int = jarp.static()
+
+    @jarp.frozen
+    class Closed(Open):
+        pass
+
+    with pytest.raises(TypeError, match="unhashable"):
+        hash(Open(1))
+    assert hash(Closed(1)) == hash(Closed(1))
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        Closed(1).k = 2
+
+
+@DECORATORS
+def test_inheritance_super_properties_and_match(decorate):
+    class Greeter(abc.ABC):
+        @abc.abstractmethod
+        def total(self): ...
+
+        @classmethod
+        def kind(cls):
+            return "greeter"
+
+    @decorate
+    class Base(Greeter):
+        """A docstring."""
+
+        a: int = jarp.static()
+        count: ClassVar[int] = 5
+
+        def total(self):
+            return self.a
+
+        @property
+        @jarp.typed
+        def label(self) -> str:
+            return super().kind() + "!"
+
+    @decorate
+    class Child(Base):
+        b: int = 2
+
+        def total(self):
+            return super().total() + self.b
+
+    class Undecorated(Child):
+        c: str = jarp.auto(default="c")
+
+    obj = Undecorated(1)
+    assert isinstance(obj, jarp.Module)
+    assert (obj.total(), obj.label, obj.count) == (3, "greeter!", 5)
+    assert (Base.__doc__, Base.__name__) == ("A docstring.", "Base")
+    match obj:
+        case Undecorated(a, b, c):
+            assert (a, b, c) == (1, 2, "c")
+        case _:
+            pytest.fail("no match")
+    with pytest.raises(TypeCheckError, match=r"Undecorated\.c"):
+        Undecorated(1, 2, 3)
+
+
+@DECORATORS
+def test_keyword_only_after_inherited_defaults(decorate):
+    @decorate()
+    class Base:
+        a: int = 1
+
+        def __check_init__(self):
+            if self.a < 0:
+                raise ValueError("negative")
+
+    @decorate(kw_only=True)
+    class Child(Base):
+        b: int = jarp.static()
+        c: int = 3
+
+        def __repr__(self):
+            return "my " + super().__repr__()
+
+    assert re.fullmatch(r"my .*Child\(a=2, b=5\)", repr(Child(2, b=5)))
+    with pytest.raises(TypeError, match="positional"):
+        Child(1, 2)
+    with pytest.raises(ValueError, match="negative"):
+        Child(-1, b=0)
+
+
+@DECORATORS
+def test_generics_and_post_init(decorate):
+    @decorate
+    class Cell(Generic[T]):
+        item: T = jarp.auto()
+        scale: dataclasses.InitVar[int] = 1
+        label: str = jarp.static(init=False)
+
+        def __post_init__(self, scale):
+            self.label = str(self.item) * scale
+
+    assert Cell[int](1, 2).label == "11"
+    assert jax.tree.structure(Cell[int](1)) == jax.tree.structure(Cell(1))
+
+
+def test_decorating_equinox_modules_and_dataclasses():
+    @jarp.define
+    class FromEquinox(eqx.Module):
+        x: Float[Array, ""] = jarp.array(default=1.0)
+        k: int = eqx.field(static=True, default=2)
+
+    @jarp.frozen
+    @dataclasses.dataclass
+    class FromDataclass:
+        x: Float[Array, ""] = jarp.array(default=1.0)
+
+    obj = FromEquinox()
+    obj.k = 3
+    assert (obj.k, jax.tree.leaves(obj)) == (3, [1.0])
+    assert repr(FromDataclass(2.0)).endswith("FromDataclass(x=f32[])")
+    with pytest.raises(TypeError, match="decorates a class"):
+        jarp.define(len)
+
+
+def test_property_setters_and_undecorated_subclasses_assign():
+    class Scaled(models.Layer):
+        @property
+        def offset(self):
+            return self.bias[0]
+
+        @offset.setter
+        def offset(self, value):
+            self.bias = [value, value]
+
+    layer = Scaled(jnp.ones((2, 1)), jnp.zeros(2))
+    layer.offset = 3.0
+    assert layer.bias.tolist() == [3, 3]
+
+
+def test_abstract_variables_and_methods_as_trees():
+    class Abstract(jarp.Module):
+        size: eqx.AbstractVar[int]
+
+    class Concrete(Abstract, kw_only=True):
+        size: int = jarp.static()
+        x: Array = jarp.array()
+
+        def scale(self, y):
+            return self.size * self.x * y
+
+    with pytest.raises(TypeError, match="abstract"):
+        Abstract()
+    assert jax.jit(lambda f: f(2.0))(Concrete(size=2, x=3.0).scale) == 12
+
+
+class TestReplace:
+    def test_static_fields_converters_and_no_init(self):
+        linear = eqx.nn.Linear(2, 3, key=jax.random.key(0))
+        changed = jarp.replace(linear, bias=None, use_bias=False)
+        assert (changed.use_bias, linear.use_bias) == (False, True)
+        assert_same(changed(jnp.ones(2)), linear.weight @ jnp.ones(2))
+        plain = jarp.replace(models.Plain(), x=[1, 2], either="now metadata")
+        assert_same(jax.tree.leaves(plain), [jnp.array([1, 2])])
+
+    def test_converters_do_not_rerun_and_caches_stay_behind(self):
+        class Once(eqx.Module):
+            a: int = eqx.field(converter=lambda v: v + 1)
+            b: int = 0
+
+            @functools.cached_property
+            def total(self):
+                return self.a + self.b
+
+        once = Once(0)
+        assert (once.total, jarp.replace(once, b=5).total) == (1, 6)
+
+    def test_checks_run(self):
+        with pytest.raises(TypeCheckError, match=r"Layer\.weight"):
+            jarp.replace(models.layer(), weight=jnp.ones((3, 3)))
+        with pytest.raises(TypeCheckError, match=r"Layer\.bias"):
+            jarp.replace(models.layer(), bias=jnp.ones((4, 2)))
+        both = jarp.replace(models.layer(), weight=jnp.ones((3, 3)), bias=jnp.ones(3))
+        assert both.bias.shape == (3,)
+
+    def test_bad_arguments(self):
+        with pytest.raises(TypeError, match="no field 'z'; its fields are x"):
+            jarp.replace(Pair([1.0, 2.0]), z=1)
+        with pytest.raises(TypeError, match="Equinox module"):
+            jarp.replace({}, a=1)
+
+    def test_a_batch_made_by_vmap(self):
+        make = jax.vmap(jax.vmap(lambda b: models.Layer(jnp.ones((2, 3)), b)))
+        batch = make(jnp.ones((5, 4, 2)))
+        assert jarp.replace(batch, name="b").name == "b"
+        assert jarp.replace(batch, bias=2 * batch.bias).bias.shape == (5, 4, 2)
+        assert jarp.replace(batch, bias=jnp.ones(2)).bias.shape == (2,)
+        assert jarp.replace(batch, gain=jnp.ones((5, 4))).gain.shape == (5, 4)
+        for change in ({"name": 1}, {"bias": jnp.ones((5, 4, 3))}):
+            with pytest.raises(TypeCheckError):
+                jarp.replace(batch, **change)
+
+    def test_check_init_sees_one_element_of_a_batch(self):
+        class Vector(eqx.Module):
+            x: Array
+            name: str = jarp.static(default="v")
+
+            def __check_init__(self):
+                if self.x.ndim != 1 or not self.name:
+                    raise ValueError("invalid")
+
+        batch = jax.vmap(Vector)(jnp.ones((4, 2)))
+        assert jarp.replace(batch, name="w").name == "w"
+        for obj in (batch, Vector(jnp.ones(2))):
+            with pytest.raises(ValueError, match="invalid"):
+                jarp.replace(obj, name="")
+
+    def test_trees_of_other_leaves(self):
+        mask = jax.tree.map(lambda _: True, models.layer())
+        assert jarp.replace(mask, name="mask").weight is True
+
+
+def test_partial_is_equinox_partial():
+    assert jarp.partial is eqx.Partial

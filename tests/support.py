@@ -1,0 +1,86 @@
+"""What the tests share: comparing trees, and counting traces and compilations."""
+
+import contextlib
+import functools
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import equinox as eqx
+import jax
+import numpy as np
+
+ROOT = Path(__file__).parent.parent
+
+
+def assert_same(actual, expected, rtol=0.0):
+    """Same structure, metadata, shapes, dtypes and values."""
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        if not eqx.is_array(b):
+            assert type(a) is type(b)
+            assert a == b
+            continue
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        if jax.dtypes.issubdtype(b.dtype, jax.dtypes.prng_key):
+            a, b = jax.random.key_data(a), jax.random.key_data(b)
+        if rtol:
+            np.testing.assert_allclose(a, b, rtol=rtol, atol=rtol)
+        else:
+            np.testing.assert_array_equal(a, b)
+
+
+def counted(fn):
+    """`fn`, with a count of its runs in `.calls`: under jit, those are traces."""
+    calls = []
+
+    @functools.wraps(fn)
+    def wrapper(*args, **kwargs):
+        calls.append(None)
+        return fn(*args, **kwargs)
+
+    wrapper.calls = calls
+    return wrapper
+
+
+@contextlib.contextmanager
+def compilations():
+    """A list with an item for each program that XLA compiles in the block."""
+    seen = []
+
+    def listen(event, duration, **details):
+        if event == "/jax/core/compile/backend_compile_duration":
+            seen.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def primitives(fn, *args):
+    """The names of the equations of `fn`, those of nested programs included."""
+
+    def names(jaxpr):
+        for equation in jaxpr.eqns:
+            yield equation.primitive.name
+            for inner in jax.extend.core.jaxprs_in_params(equation.params):
+                yield from names(inner)
+
+    return list(names(jax.make_jaxpr(fn)(*args).jaxpr))
+
+
+def run_python(code, check=True, **environment):
+    """Run code in a new process that can import the tests' helper modules."""
+    result = subprocess.run(
+        [sys.executable, "-W", "error", "-c", textwrap.dedent(code)],
+        env={**os.environ, "PYTHONPATH": str(ROOT / "tests"), **environment},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert not check or result.returncode == 0, result.stderr
+    return result

@@ -1,0 +1,67 @@
+import copy
+import dataclasses
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jarp_eqx.tree._metadata import detach, fingerprint, same
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    value: object
+
+
+WRAPPERS = [
+    lambda v: v,
+    lambda v: (v,),
+    lambda v: [[v]],
+    lambda v: {"k": v},
+    lambda v: {v: "k"},
+    lambda v: {v},
+    lambda v: frozenset([v]),
+    lambda v: slice(v),
+    Frozen,
+]
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS)
+def test_type_and_sign_count_and_nan_is_nan(wrap):
+    values = [1, 1.0, True, 1 + 0j, 0, 0.0, -0.0, False, complex(0, -0.0), 0j, "1"]
+    assert len({fingerprint(wrap(value)) for value in values}) == len(values)
+    assert same(wrap(float("nan")), wrap(float("nan")))
+
+
+def test_containers_of_different_type_or_order_differ():
+    assert not same([1], (1,))
+    assert not same({"a": 1, "b": 2}, {"b": 2, "a": 1})
+    assert same({1, 9}, {9, 1})
+
+
+metadata = st.recursive(
+    st.none() | st.booleans() | st.integers(0, 2) | st.floats() | st.text(max_size=1),
+    lambda inner: (
+        st.lists(inner, max_size=2)
+        | st.tuples(inner)
+        | st.dictionaries(st.text(max_size=1), inner, max_size=2)
+        | st.builds(Frozen, inner)
+    ),
+    max_leaves=4,
+)
+
+
+@given(metadata, metadata)
+def test_same_agrees_with_repr(a, b):
+    assert same(a, b) == (repr(a) == repr(b))
+    assert same(a, copy.deepcopy(a))
+    assert same(a, detach(a))
+
+
+def test_detach_copies_what_can_change_and_nothing_else():
+    token, fixed = object(), (1, "a")
+    value = Frozen([token, fixed])
+    copied = detach(value)
+    value.value.append(0)
+    assert copied.value == [token, fixed]
+    assert detach(fixed) is fixed
