@@ -66,9 +66,12 @@ def _beartype_check(hint: Any) -> Check:
             is_bearable(None, hint, conf=conf)
     except BeartypeException:
         return _accept
-    return lambda value: (
-        None if is_bearable(value, hint, conf=conf) else Mismatch(hint, value)
-    )
+
+    def check(value: Any) -> Mismatch | None:
+        fits = type(value) is hint or is_bearable(value, hint, conf=conf)
+        return None if fits else Mismatch(hint, value)
+
+    return check
 
 
 def _array_check(hint: Any) -> Check:

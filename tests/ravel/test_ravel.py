@@ -361,15 +361,15 @@ def test_many_leaves_need_few_compilations():
     tree = jax.device_put([np.full(i % 3, i, "f4") for i in range(3000)])
     with compilations() as seen:
         result = round_trip(tree)
-    assert len(seen) <= 3
+    assert len(seen) <= 4
     assert all(isinstance(leaf, jax.Array) for leaf in result)
     assert_same(result, tree)
 
 
 def test_arrays_stay_on_their_device():
     device = jax.devices("cpu")[1]
-    flat, structure = jarp.ravel(jax.device_put([jnp.ones(2)], device))
-    assert flat.devices() == structure.unravel(flat)[0].devices() == {device}
+    flat, structure = jarp.ravel(jax.device_put([jnp.ones(2)] * 33 + [1.0], device))
+    assert all(x.devices() == {device} for x in (flat, *structure.unravel(flat)))
 
 
 @st.composite

@@ -1,3 +1,4 @@
+import collections
 import concurrent.futures
 import dataclasses
 import functools
@@ -13,10 +14,12 @@ import jax.numpy as jnp
 import models
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from support import assert_same, compilations, counted, primitives
 
 import jarp_eqx as jarp
-from jarp_eqx._transforms import _cache, _equinox_jit
+from jarp_eqx._transforms import _cache, _equinox_jit, _jit
 
 MLP = eqx.nn.MLP(2, 2, 3, 2, key=jax.random.key(0))
 X = jnp.ones(2)
@@ -331,3 +334,66 @@ class TestExplainRetrace:
             with jarp.trace.collect():
                 f(X)
         assert "no argument differs" in caplog.text
+
+
+def test_a_new_function_at_a_dead_ones_address_is_not_mistaken_for_it():
+    f, kept = jarp.filter_jit(lambda fn: jnp.array(fn())), []
+    for n in range(10):
+
+        def constant(n=n):
+            return n
+
+        kept.append(f.lower(constant))  # keeps the program after its function dies
+        assert f(constant) == n
+        del constant
+
+
+Pair = collections.namedtuple("Pair", "a b")
+LEAVES = [
+    1,
+    1.0,
+    True,
+    "a",
+    None,
+    jnp.sin,
+    X,
+    -X,
+    np.ones(2, "f4"),
+    Frozen(1),
+    Frozen(1.0),
+]
+trees = st.recursive(
+    st.sampled_from(LEAVES),
+    lambda inner: (
+        st.lists(inner, max_size=2)
+        | st.builds(Pair, inner, inner)
+        | st.dictionaries(st.sampled_from("ab"), inner)
+        | st.dictionaries(st.sampled_from([0, False]), inner)
+        | st.builds(lambda v: models.Plain(None, either=v), inner)
+        | st.builds(EquinoxStatic, st.sampled_from([1, 1.0, (1,), (True,), [1]]))
+        | st.builds(lambda a, b: jarp.partial(max, a, k=b), inner, inner)
+    ),
+    max_leaves=3,
+)
+
+
+@settings(max_examples=100)
+@given(trees, st.data())
+def test_each_call_sees_its_own_arguments_whatever_came_before(tree, data):
+    leaves, treedef = jax.tree.flatten(tree)
+    similar = treedef.unflatten(
+        data.draw(st.sampled_from([x, *LEAVES[:3], X])) for x in leaves
+    )
+    identity = jarp.filter_jit(lambda tree: tree)
+    for given_tree in (tree, tree, similar, similar, data.draw(trees), tree):
+        result = identity(given_tree)
+        assert jarp.tree.diff(result, given_tree) == []
+        assert_same(result, given_tree)
+
+
+def test_a_warm_call_does_not_flatten(monkeypatch):
+    f = jarp.filter_jit(lambda model, x: model(x))
+    other = jax.tree.map(lambda x: 2 * x if eqx.is_array(x) else x, MLP)
+    f(MLP, X)
+    monkeypatch.setattr(_jit, "split", None)
+    assert_same(f(other, x=X), other(X), rtol=1e-6)

@@ -17,6 +17,7 @@ from jarp_eqx._typecheck import (
     mismatch_in_own_scope,
 )
 from jarp_eqx.tree._data import abstract, flatten, is_shaped
+from jarp_eqx.tree._metadata import Box
 
 Found = tuple[str, Mismatch] | None
 
@@ -56,7 +57,11 @@ def _field_checks(cls: type) -> _FieldChecks:
 
 
 def _values(module: Any) -> dict[str, Any]:
-    return {name: getattr(module, name) for name in _field_checks(type(module)).by_name}
+    state, values = vars(module), {}  # quicker than reading each field
+    for name in _field_checks(type(module)).by_name:
+        value = state[name] if name in state else getattr(module, name)
+        values[name] = value.value if isinstance(value, Box) else value
+    return values
 
 
 def _mismatch(module: Any, values: Mapping[str, Any]) -> Found:

@@ -33,8 +33,10 @@ class MutableBox(Box):
     """
 
     __slots__ = ("holder", "live")
+    in_use = False  # until there is one, flatten need not look for any
 
     def __init__(self, live: Any) -> None:
+        MutableBox.in_use = True
         super().__init__(detach(live))
         self.live = live
         self.holder: weakref.ref[Any] | None = None
@@ -47,7 +49,7 @@ class MutableBox(Box):
 
 def box(value: Any, subject: str) -> Box:
     """Wrap the value of a field as metadata, if it can be that."""
-    if type(value) in EXACT_TYPES:
+    if type(value) in EXACT_TYPES or type(value) is float:
         return Box(value)
     try:
         parts = list(atoms(value))
@@ -99,7 +101,7 @@ def open_boxes_on_read(owner: type, before_post_init: Callable[[Any], None]) -> 
     def __getattribute__(self: Any, name: str) -> Any:
         if name == "__dict__":  # flatten starts here
             state = _raw_attribute(self, name)
-            if MutableBox in map(type, state.values()):
+            if MutableBox.in_use and MutableBox in map(type, state.values()):
                 _notice_changes(self, state)
             return state
         value = own(self, name) if own else super(owner, self).__getattribute__(name)

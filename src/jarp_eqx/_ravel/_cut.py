@@ -29,7 +29,9 @@ def _nearest_integer(xp: Any, x: Any, dtype: Any) -> Any:
 
 
 def _cast(xp: Any, x: Any, dtype: Any) -> Any:
-    if x.dtype == dtype or is_complex(dtype):
+    if x.dtype == dtype:
+        return x
+    if is_complex(dtype):
         return x.astype(dtype)
     if is_complex(x.dtype):
         x = x.real
@@ -45,6 +47,12 @@ def _complex(xp: Any, pairs: Any, dtype: Any) -> Any:
     return jax.lax.complex(pairs[..., 0::2], pairs[..., 1::2])
 
 
+def _overridden(own: Any, override: Any) -> Any:
+    if is_complex(own) and not is_complex(override):  # keep the imaginary part
+        return np.dtype(np.complex128 if override == np.float64 else np.complex64)
+    return override
+
+
 def _cut(xp: Any, flat: Any, plan: Plan, override: Any) -> list[Any]:
     batch, leaves = flat.shape[:-1], []
     if xp is np:
@@ -53,11 +61,9 @@ def _cut(xp: Any, flat: Any, plan: Plan, override: Any) -> list[Any]:
         pieces = jax.lax.split(flat, plan.sizes, axis=len(batch)) if plan.sizes else []
     rows = zip(pieces, plan.shapes, plan.dtypes, plan.is_split, strict=True)
     for piece, shape, own, is_split in rows:
-        dtype = own if override is None else override
-        if is_complex(own) and not is_complex(dtype):  # keep the imaginary part
-            dtype = np.dtype(np.complex128 if dtype == np.float64 else np.complex64)
+        dtype = own if override is None else _overridden(own, override)
         piece = _complex(xp, piece, dtype) if is_split else _cast(xp, piece, dtype)
-        leaves.append(piece.reshape((*batch, *shape)))
+        leaves.append(piece.reshape(batch + shape))
     return leaves
 
 

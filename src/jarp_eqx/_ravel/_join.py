@@ -52,6 +52,9 @@ class _WrongKind(Exception):
 
 
 def _join(xp: Any, leaves: Sequence[Any], plan: Plan, batch: Shape) -> tuple[Any, Any]:
+    is_plain = xp is np and not batch and not plan.split_complex
+    if is_plain and {leaf.dtype for leaf in leaves} == {plan.dtype}:
+        return np.concatenate(leaves, axis=None), None
     pieces, losses = [], []
     for leaf, size, is_split in zip(leaves, plan.sizes, plan.is_split, strict=True):
         if (

@@ -1,31 +1,38 @@
 """Where the vector is joined and cut: in a compiled program, or on the host."""
 
 import collections
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.core
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
 # Compiling takes milliseconds for each leaf, so NumPy handles larger trees on CPU.
 MAX_COMPILED_LEAVES = 128
 _BATCH = 32
+_BATCHED_TYPES = 4  # each takes one compilation, for a batch of leaves
+_SMALL = 1024
 
 
 def host_target(arrays: Sequence[Any], num_leaves: int) -> tuple[bool, Any]:
     """Whether NumPy should do the work, and the device that the input is bound to."""
     if num_leaves <= MAX_COMPILED_LEAVES:
         return False, None
-    if any(issubclass(cls, jax.core.Tracer) for cls in set(map(type, arrays))):
+    kinds = set(map(type, arrays))
+    if any(issubclass(cls, jax.core.Tracer) for cls in kinds):
         return False, None
-    placed = [array for array in arrays if not isinstance(array, np.ndarray)]
-    shardings = {array.sharding for array in placed}
+    if np.ndarray in kinds:
+        arrays = [array for array in arrays if type(array) is not np.ndarray]
+    shardings = set(map(operator.attrgetter("sharding"), arrays))
     devices = {device for sharding in shardings for device in sharding.device_set}
     if len(devices) > 1 or any(device.platform != "cpu" for device in devices):
         return False, None
-    return True, devices.pop() if any(array.committed for array in placed) else None
+    is_bound = any(map(operator.attrgetter("committed"), arrays))
+    return True, devices.pop() if is_bound else None
 
 
 def replicated(array: Any) -> Any:
@@ -37,24 +44,26 @@ def replicated(array: Any) -> Any:
 
 
 @jax.jit
-def _transfer(*arrays: Any) -> tuple[Any, ...]:
-    return arrays
+def _unstack(batch: Any) -> tuple[Any, ...]:
+    return jnp.unstack(batch)
 
 
 def to_device(arrays: Sequence[np.ndarray], device: Any) -> list[jax.Array]:
-    """Move many small arrays. A jit call does it several times faster than a put."""
-    if device is not None:
-        return jax.device_put(list(arrays), device)
+    """Move many arrays. Small ones of one type go in batches, which is far quicker."""
     alike = collections.defaultdict(list)
     for index, array in enumerate(arrays):
-        alike[array.shape, array.dtype].append(index)
+        if array.size <= _SMALL:
+            alike[array.shape, array.dtype].append(index)
+    commonest = sorted(alike.values(), key=len)[-_BATCHED_TYPES:]
     moved: dict[int, Any] = {}
-    for indices in alike.values():
-        for start in range(0, len(indices) - _BATCH + 1, _BATCH):
-            batch = indices[start : start + _BATCH]
-            moved.update(
-                zip(batch, _transfer(*(arrays[i] for i in batch)), strict=True)
-            )
+    for indices in (indices for indices in commonest if len(indices) >= _BATCH):
+        padded = indices + indices[: -len(indices) % _BATCH]
+        stacked = np.array([arrays[index] for index in padded])
+        for start in range(0, len(padded), _BATCH):
+            batch = stacked[start : start + _BATCH]
+            rows = _unstack(batch if device is None else jax.device_put(batch, device))
+            moved.update(zip(padded[start : start + _BATCH], rows, strict=True))
     rest = [index for index in range(len(arrays)) if index not in moved]
-    moved.update(zip(rest, jax.device_put([arrays[i] for i in rest]), strict=True))
+    copies = jax.device_put([arrays[index].copy() for index in rest], device)
+    moved.update(zip(rest, copies, strict=True))
     return [moved[index] for index in range(len(arrays))]

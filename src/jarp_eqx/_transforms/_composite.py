@@ -140,6 +140,6 @@ def composite(fn: Any = None, /, *, name: str, version: int = 0) -> Any:
         if is_staging() or jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
             return _composite(*inputs)
         arrays, skeleton = split((_composite, inputs, {}))
-        return plain_program(skeleton).run(arrays, skeleton)
+        return plain_program(skeleton).run(arrays, skeleton.roles)
 
     return functools.update_wrapper(call, fn, updated=())

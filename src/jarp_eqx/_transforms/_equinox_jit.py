@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -13,15 +13,15 @@ import numpy as np
 from jarp_eqx._text import short
 from jarp_eqx._tracing import equations
 from jarp_eqx._transforms._cache import Cache
+from jarp_eqx._transforms._guard import guard_for
 from jarp_eqx._transforms._program import Body, Output, Program, named
 from jarp_eqx._transforms._retrace import note_trace
 from jarp_eqx._transforms._signature import by_name, name_of
 from jarp_eqx.tree._metadata import is_hashable
-from jarp_eqx.tree._skeleton import Skeleton, split
+from jarp_eqx.tree._skeleton import Roles, Skeleton, split
 from jarp_eqx.tree._walk import leaf_paths
 
 programs: Cache[Program] = Cache()
-_ARRAY = np.zeros(())  # stands for any array
 # Under an outer jit, the shortcut leaves no equation of its own.
 _INLINE: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
 
@@ -70,9 +70,11 @@ def _shortcut(call: Callable[..., Output], name: str) -> Callable[..., Output]:
 class JitProgram(Program):
     def __init__(self, skeleton: Skeleton, options: Mapping[str, Any]) -> None:
         body = Body(skeleton)
-        fn, args, kwargs = skeleton.fill([_ARRAY] * sum(skeleton.roles.is_array))
+        stand_ins = [np.zeros(()) for _ in range(sum(skeleton.roles.is_array))]
+        call = fn, args, kwargs = skeleton.fill(stand_ins)
         if not all(map(is_hashable, skeleton.metadata())):
             raise _unhashable(fn, args, kwargs)
+        self.guard = guard_for(call, stand_ins, body.anchor_ids)
         # Donation treats the first argument apart, and `fn` as one of the rest.
         start = len(split(fn)[0])
         stop = start + len(split(args[:1])[0])
@@ -96,12 +98,12 @@ class JitProgram(Program):
             weakref.finalize(self, clear).atexit = False
         _follow_equinox_clear_caches()
 
-    def run(self, arrays: Any, skeleton: Skeleton) -> Any:
+    def run(self, arrays: Sequence[Any], roles: Roles) -> Any:
         try:
-            return Program.run(self, arrays, skeleton)
+            return Program.run(self, arrays, roles)
         except _CallsHost:
             self.compiled = self.through_equinox
-        return Program.run(self, arrays, skeleton)
+        return Program.run(self, arrays, roles)
 
 
 def _unhashable(fn: Any, args: Any, kwargs: Any) -> TypeError:

@@ -2,7 +2,8 @@
 
 import functools
 import pkgutil
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from typing import (
     Any,
     Concatenate,
@@ -23,7 +24,7 @@ from jarp_eqx._transforms._program import Program, find_program
 from jarp_eqx._transforms._signature import by_position, keyword_slots, name_of
 from jarp_eqx._transforms._stages import Lowered
 from jarp_eqx.tree._metadata import Box
-from jarp_eqx.tree._skeleton import Skeleton, split
+from jarp_eqx.tree._skeleton import Roles, Skeleton, roles_of, split
 
 _P = ParamSpec("_P")
 _Q = ParamSpec("_Q")
@@ -47,6 +48,8 @@ class Jitted(Protocol[_P, _R_co]):
 
 
 class FilterJit(eqx.Module):
+    __slots__ = ("_last",)  # outside `__dict__`, and so no part of the PyTree
+
     fn: Any
     _slots: tuple[str | None, ...] = eqx.field(static=True, repr=False)
     _options: Box | None = eqx.field(static=True, repr=False)
@@ -59,9 +62,7 @@ class FilterJit(eqx.Module):
         return self.fn
 
     def _split(self, args: Any, kwargs: Any) -> tuple[list[Any], Skeleton]:
-        if kwargs:
-            args = by_position(self._slots, args, kwargs)
-        return split((self.fn, args, kwargs))
+        return split((self.fn, by_position(self._slots, args, kwargs), kwargs))
 
     def _build(self, skeleton: Skeleton) -> Program:
         return JitProgram(skeleton, self._options.value if self._options else {})
@@ -69,9 +70,26 @@ class FilterJit(eqx.Module):
     def _find(self, skeleton: Skeleton) -> Any:
         return find_program(programs, skeleton, self._options, self._build)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _prepare(self, args: Any, kwargs: Any) -> tuple[Any, Sequence[Any], Roles]:
+        """Find a call's program and arrays, trying the last call's program first."""
+        if kwargs:
+            args = by_position(self._slots, args, kwargs)
+        last = getattr(self, "_last", None)
+        program = last and last()
+        if program is not None and not program.body.has_fallback:
+            arrays = program.guard.arrays_of([self.fn, args, kwargs])
+            if arrays is not None:
+                roles = roles_of(tuple(map(type, arrays)))
+                if not roles.has_metadata:
+                    return program, arrays, roles
         arrays, skeleton = self._split(args, kwargs)
-        return self._find(skeleton).run(arrays, skeleton)
+        program = self._find(skeleton)
+        object.__setattr__(self, "_last", program.guard and weakref.ref(program))
+        return program, arrays, skeleton.roles
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        program, arrays, roles = self._prepare(args, kwargs)
+        return program.run(arrays, roles)
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
         arrays, skeleton = self._split(args, kwargs)
@@ -101,14 +119,13 @@ def _lookup(wrapper: Any) -> Any:
 
 class FallbackJit(FilterJit):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        arrays, skeleton = self._split(args, dict(kwargs))
-        program = self._find(skeleton)
+        program, arrays, roles = self._prepare(args, dict(kwargs))
 
         def in_python() -> Any:
             fn, own_args, own_kwargs = as_seen_by_jax((self.fn, args, kwargs))
             return as_seen_by_jax(fn(*own_args, **own_kwargs))
 
-        in_jax = functools.partial(program.run, arrays, skeleton)
+        in_jax = functools.partial(program.run, arrays, roles)
         name = program.name
         return with_fallback(name, program, arrays, in_jax, in_python)
 

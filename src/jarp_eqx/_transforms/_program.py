@@ -9,7 +9,7 @@ import jax.core
 
 from jarp_eqx._options import option
 from jarp_eqx._transforms._cache import Cache
-from jarp_eqx.tree._skeleton import Skeleton, WeakSkeleton, split
+from jarp_eqx.tree._skeleton import Roles, Skeleton, WeakSkeleton, split
 
 Output = tuple[list[Any], WeakSkeleton]
 
@@ -32,8 +32,8 @@ class Body:
     """What JAX traces. It refers only weakly to the user's functions."""
 
     def __init__(self, skeleton: Skeleton) -> None:
-        self._anchor_ids = set(map(id, skeleton.anchors()))
-        self.skeleton = skeleton.weakened(self._anchor_ids)
+        self.anchor_ids = set(map(id, skeleton.anchors()))
+        self.skeleton = skeleton.weakened(self.anchor_ids)
         self.has_fallback = False
 
     def __call__(self, arrays: Sequence[Any]) -> Output:
@@ -44,7 +44,7 @@ class Body:
         finally:
             _tracing.bodies.pop()
         arrays, skeleton = split(result)
-        return arrays, skeleton.weakened(self._anchor_ids)
+        return arrays, skeleton.weakened(self.anchor_ids)
 
 
 class Program:
@@ -56,9 +56,9 @@ class Program:
         # Why tracing failed, by the shapes and dtypes that it failed for.
         self.failures: dict[Hashable, str] = {}
 
-    def run(self, arrays: Sequence[Any], skeleton: Skeleton) -> Any:
+    def run(self, arrays: Sequence[Any], roles: Roles) -> Any:
         results, result_skeleton = self.compiled(*arrays)
-        if skeleton.roles.has_numpy:  # read in the background, from the user's memory
+        if roles.has_numpy:  # JAX reads it in the background, from the user's memory
             concrete = [x for x in results if not isinstance(x, jax.core.Tracer)]
             jax.block_until_ready(concrete)
         return result_skeleton.fill(results)
@@ -73,7 +73,9 @@ def find_program(
     program = cache.get(skeleton, tag, build)
     if program.body.has_fallback:
         if option("fallback") == "raise":  # trace anew, so that the fallback raises
-            return cache.get(skeleton, (tag, "raise"), build)
+            program = cache.get(skeleton, (tag, "raise"), build)
+            program.body.has_fallback = True  # no shortcut may pick it in another mode
+            return program
         note_fallback()
     return program
 

@@ -33,7 +33,7 @@ def dispatch(
     def compiled() -> Any:
         if is_staging():  # JAX must see constants as they are, to give its equations
             return in_jax(settings, operands)
-        return program.run(arrays, skeleton)
+        return program.run(arrays, skeleton.roles)
 
     def python() -> Any:
         return in_python(*as_seen_by_jax((settings, operands)))

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jarp_eqx.lax._arguments import Expect, require
 
-# A longer list is stacked step by step: one program for it is slow to compile.
+# A longer list is stacked in parts: one program for it is slow to compile.
 _MAX_FUSED = 32
 
 
@@ -57,4 +57,7 @@ def first_true_index(conditions: Sequence[ArrayLike] | jax.Array) -> jax.Array:
         ) from None
     if len(conditions) <= _MAX_FUSED:
         return _first_in_list(list(conditions))
-    return _first_in_stack(jnp.stack([jnp.broadcast_to(c, shape) for c in conditions]))
+    rows = [jnp.broadcast_to(condition, shape) for condition in conditions]
+    starts = range(0, len(rows), _MAX_FUSED)
+    stacks = [jnp.stack(rows[start : start + _MAX_FUSED]) for start in starts]
+    return _first_in_stack(jnp.concatenate(stacks))

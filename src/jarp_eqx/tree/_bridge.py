@@ -21,6 +21,10 @@ def _flatten_node(node: Any) -> tuple[list[Any], PyTreeDef]:
     return flatten(node, lambda child: child is not node)
 
 
+def _unflatten_node(one_level: PyTreeDef, children: Any) -> Any:
+    return one_level.unflatten(children)
+
+
 def _register(cls: type) -> None:
     # optree warns when a named tuple is registered, but JAX may have its own rule.
     with _lock, warnings.catch_warnings(action="ignore"):
@@ -28,7 +32,7 @@ def _register(cls: type) -> None:
             optree.register_pytree_node(
                 cls,
                 _flatten_node,
-                lambda one_level, children: one_level.unflatten(children),
+                _unflatten_node,
                 namespace=_NAMESPACE,
             )
             _known.add(cls)

@@ -45,6 +45,7 @@ class Roles(NamedTuple):
     by_value: tuple[bool, ...]
     by_id: tuple[bool, ...]
     by_fingerprint: tuple[bool, ...]
+    has_metadata: bool
     has_containers: bool
     has_numpy: bool
     interleave: Callable[[Sequence[Any]], Sequence[Any]]
@@ -67,6 +68,7 @@ def roles_of(leaf_types: tuple[type, ...]) -> Roles:
         tuple(not (a or b) for a, b in zip(by_id, by_fingerprint, strict=True)),
         by_id,
         by_fingerprint,
+        has_metadata=bool(metadata_types),
         has_containers=any(map(has_parts, set(metadata_types))),
         has_numpy=any(issubclass(cls, np.ndarray) for cls in leaf_types),
         interleave=operator.itemgetter(*order) if len(order) > 1 else tuple,
