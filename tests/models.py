@@ -40,4 +40,4 @@ def double(x):
 
 
 def layer(**changes):
-    return Layer(jnp.arange(6.0).reshape(2, 3) / 6, [0.5, -0.5], **changes)
+    return Layer(jnp.arange(6.0).reshape(2, 3) / 8, [0.5, -0.5], **changes)

@@ -1,0 +1,66 @@
+site_name: jarp-eqx
+site_description: Declare once which parts of a JAX PyTree are arrays and which are metadata.
+
+nav:
+  - Getting started: index.md
+  - Guides:
+      - fields.md
+      - control-flow.md
+      - ravel.md
+      - contexts.md
+  - Notebooks:
+      - notebooks/training.ipynb
+      - notebooks/ode_fit.ipynb
+      - notebooks/control_flow.ipynb
+  - migration.md
+  - limits.md
+  - performance.md
+  - architecture.md
+  - api.md
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.footer, navigation.sections]
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+      primary: teal
+      toggle: { icon: material/weather-night, name: Dark theme }
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+      primary: teal
+      toggle: { icon: material/weather-sunny, name: Light theme }
+
+extra_css: [style.css]
+
+markdown_extensions:
+  - admonition
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: { permalink: true }
+
+validation:
+  anchors: warn
+
+plugins:
+  - search
+  - mkdocs-jupyter:
+      include: ["*.ipynb"]
+      execute: true
+      allow_errors: false
+      cache: false
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            heading_level: 3
+            members_order: source
+            separate_signature: true
+            show_bases: false
+            show_overloads: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
+            docstring_options: { warn_unknown_params: false, warn_missing_types: false }

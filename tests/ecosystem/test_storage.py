@@ -1,0 +1,79 @@
+"""Saving and loading. The files in `tests/stored` must open in every later release."""
+
+import pickle
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import models
+import numpy as np
+import pytest
+from support import ROOT, assert_same, run_python
+
+import jarp_eqx as jarp
+from jarp_eqx._ravel import _structure
+
+STORED = ROOT / "tests" / "stored"
+
+
+def objects():
+    return {
+        "layer": models.layer(name="saved", gain=2.0),
+        "plain": models.Plain(2, {"axes": [0, 1]}, ("a", 1.0)),
+        "config": models.Config(5),
+    }
+
+
+def tree():
+    return {"z": models.layer(), "c": jnp.array([1j]), "n": np.arange(2), "m": 1.0}
+
+
+def structure():
+    return jarp.ravel(tree(), select=eqx.is_inexact_array, split_complex=True)[1]
+
+
+def test_pickle_into_a_new_process(tmp_path):
+    mlp = eqx.nn.MLP(1, 1, 1, 1, key=jax.random.key(0))
+    stored = objects(), structure(), jarp.ravel(mlp)
+    (tmp_path / "stored.pickle").write_bytes(pickle.dumps(stored))
+    result = run_python(f"""
+        import pickle, pathlib, jax, jax.numpy as jnp
+        data = pathlib.Path({str(tmp_path / "stored.pickle")!r}).read_bytes()
+        objects, structure, (flat, mlp) = pickle.loads(data)
+        layer, plain = objects["layer"], objects["plain"]
+        print(layer.name, plain.meta, plain.either, objects["config"].steps)
+        print(jax.jit(lambda layer: layer(jnp.zeros(3)))(layer))
+        print(list(structure.unravel(jnp.zeros(structure.size))))
+        print(mlp.unravel(flat)(jnp.ones(1)))
+    """)
+    assert result.stdout.splitlines() == [
+        "saved {'axes': [0, 1]} ('a', 1.0) 5",
+        "[1. 0.]",
+        "['z', 'c', 'n', 'm']",
+        str(mlp(jnp.ones(1))),
+    ]
+
+
+def test_equinox_serialisation_into_a_new_process(tmp_path):
+    eqx.tree_serialise_leaves(tmp_path / "m.eqx", models.layer(gain=jnp.array(3.0)))
+    result = run_python(f"""
+        import equinox as eqx, jax.numpy as jnp, models
+        like = eqx.filter_eval_shape(models.layer, gain=jnp.zeros(()))
+        layer = eqx.tree_deserialise_leaves({str(tmp_path / "m.eqx")!r}, like)
+        print(layer(jnp.zeros(3)), layer.name)
+    """)
+    assert result.stdout == "[1.5 0. ] layer\n"
+
+
+def test_format_1_opens():
+    loaded, loaded_structure = pickle.loads((STORED / "format_1.pickle").read_bytes())
+    assert_same(loaded, objects())
+    assert loaded_structure == structure()
+    assert_same(loaded_structure.unravel(structure().ravel(tree())), tree())
+    like = jax.tree.map(jnp.zeros_like, objects())
+    assert_same(eqx.tree_deserialise_leaves(STORED / "format_1.eqx", like), objects())
+
+
+def test_a_later_format_is_refused():
+    with pytest.raises(ValueError, match="Upgrade jarp-eqx"):
+        _structure.load(2)

@@ -1,0 +1,83 @@
+import ast
+import re
+
+import pytest
+from support import ROOT, run_python
+
+import jarp_eqx as jarp
+
+SOURCE = ROOT / "src" / "jarp_eqx"
+
+PUBLIC = {
+    jarp: """
+        FallbackWarning Module Structure array auto composite cond define fallback_jit
+        field filter_checkpoint filter_eval_shape filter_grad filter_hessian
+        filter_jacfwd filter_jacrev filter_jit filter_jvp filter_make_jaxpr
+        filter_value_and_grad filter_vjp filter_vmap filtered first_true_index
+        fori_loop frozen frozen_static lax options partial ravel replace set_options
+        static switch trace tree typed while_loop
+    """,
+    jarp.lax: "cond first_true_index fori_loop map scan switch while_loop",
+    jarp.trace: "checkpoint collect fold inject memoize override tag tagged",
+    jarp.tree: "combine describe diff is_data partition select where",
+}
+
+# A layer imports only from itself and from those after it.
+LAYERS = """
+    __init__ trace lax _transforms _ravel _classes tree
+    _typecheck _tracing _text _options
+""".split()  # noqa: SIM905
+
+
+@pytest.mark.parametrize("module", PUBLIC, ids=lambda module: module.__name__)
+def test_public_names(module):
+    visible = [name for name in dir(module) if not name.startswith("_")]
+    assert sorted(module.__all__) == visible == PUBLIC[module].split()
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_down_the_layers():
+    edges = {
+        (path.relative_to(SOURCE).parts[0].removesuffix(".py"), name.split(".")[1])
+        for path in SOURCE.rglob("*.py")
+        for name in imports(path)
+        if name.startswith("jarp_eqx.")
+    }
+    assert ("lax", "_transforms") in edges
+    assert [(a, b) for a, b in edges if LAYERS.index(a) > LAYERS.index(b)] == []
+
+
+def test_no_private_module_of_a_dependency_is_imported():
+    private = [
+        name
+        for path in SOURCE.rglob("*.py")
+        for name in imports(path)
+        if re.match(r"(?!jarp_eqx).*\._", name)
+    ]
+    assert private == ["equinox._module._module._ModuleMeta"]  # for type checkers only
+
+
+def test_importing_starts_no_backend_and_loads_no_unstable_interface():
+    result = run_python("""
+        import sys, jax, jarp_eqx
+        jax.config.update("jax_num_cpu_devices", 3)  # refused if a backend has started
+        print(len(jax.devices("cpu")), "beartype" in sys.modules)
+        print([name for name in sys.modules if name.startswith("jarp_eqx")
+               and name.endswith(("_primitive", "_interpreter"))])
+    """)
+    assert result.stdout.split() == ["3", "False", "[]"]
+
+
+def test_the_digits_example():
+    example = ROOT / "examples" / "digits.py"
+    result = run_python(
+        f"import runpy; runpy.run_path({str(example)!r}, None, '__main__')"
+    )
+    assert float(result.stdout.split("held-out accuracy:")[1]) > 0.9

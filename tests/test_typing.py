@@ -1,0 +1,90 @@
+import json
+import subprocess
+import sys
+
+USER_FILE = """
+from collections.abc import Callable
+from typing import assert_type
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+import jarp_eqx as jarp
+
+
+@jarp.define
+class Model:
+    weight: Float[Array, " n"] = jarp.array()
+    name: str = jarp.static(default="model")
+    activation: Callable = jarp.auto(factory=lambda: jnp.tanh)
+
+    @jarp.filter_jit
+    def apply(self, x: Array) -> Array:
+        return self.activation(self.weight * x)
+
+
+class Spring(jarp.Module):
+    stiffness: Array = jarp.array()
+    size: int = eqx.field(static=True)
+    unit: str = jarp.field(static=True, default="N/m", kw_only=True)
+
+
+@jarp.frozen(kw_only=True)
+class Point:
+    x: Array = jarp.array()
+
+
+@jarp.frozen_static
+class Config:
+    steps: int
+
+
+@jarp.filter_jit(donate="none")
+@jarp.typed
+def loss(model: Model, x: Array, *, scale: float = 1.0) -> Array:
+    return scale * model.apply(x).sum()
+
+
+x = jnp.ones(2)
+model = Model(x)
+model.name = "other"
+assert_type(loss(model, x, scale=2), Array)
+assert_type(model.apply(x), Array)
+assert_type(loss.lower(model, x).as_text(), str)
+assert_type(jarp.replace(Spring(x, 2), size=3), Spring)
+assert_type(jarp.fori_loop(0, Config(2).steps, lambda i, m: m, model), Model)
+assert_type(jarp.ravel(Point(x=x)), tuple[jax.Array, jarp.Structure])
+with jarp.options(fallback="raise"), jarp.trace.collect() as got:
+    assert_type(jarp.trace.checkpoint(model, key="m"), Model)
+print(got["m"])
+
+Model()  # error
+Spring(x)  # error
+Point(x)  # error
+Config()  # error
+loss(model)  # error
+loss(model, x, scale="large")  # error
+model.apply()  # error
+jarp.set_options(fallback="loud")  # error
+"""
+
+
+def test_pyright_flags_exactly_the_mistakes(tmp_path):
+    (tmp_path / "user.py").write_text(USER_FILE)
+    command = [
+        "-m",
+        "pyright",
+        "--outputjson",
+        "--pythonpath",
+        sys.executable,
+        "user.py",
+    ]
+    result = subprocess.run(
+        [sys.executable, *command], cwd=tmp_path, capture_output=True, text=True
+    )
+    diagnostics = json.loads(result.stdout)["generalDiagnostics"]
+    flagged = {diagnostic["range"]["start"]["line"] for diagnostic in diagnostics}
+    lines = enumerate(USER_FILE.splitlines())
+    assert flagged == {i for i, line in lines if line.endswith("# error")}, diagnostics
