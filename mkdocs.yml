@@ -12,11 +12,12 @@ nav:
       - notebooks/training.ipynb
       - notebooks/ode_fit.ipynb
       - notebooks/control_flow.ipynb
-  - migration.md
-  - limits.md
-  - performance.md
-  - architecture.md
-  - api.md
+  - Reference:
+      - migration.md
+      - limits.md
+      - performance.md
+      - architecture.md
+      - api.md
 
 theme:
   name: material

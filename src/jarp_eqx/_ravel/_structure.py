@@ -37,7 +37,7 @@ class Structure:
         path  dtype    shape   slice
         b     float32  ()        0:1
         w     float32  (2, 2)    1:5
-        Structure: 5 float32 entries, 0 arrays left out
+        Structure: 5 float32 entries; arrays left out: 0
     """
 
     __slots__ = ("__weakref__", "_kept", "_layout")
@@ -187,8 +187,8 @@ class Structure:
                 for path, dtype, shape, part in list(rows)[:MAX_ROWS]
             ],
             total_rows=len(plan.shapes),
-            summary=f"Structure: {self.size:,} {self.dtype} entries, "
-            f"{len(self._kept):,} arrays left out",
+            summary=f"Structure: {self.size:,} {self.dtype} entries; "
+            f"arrays left out: {len(self._kept):,}",
         )
 
     def __repr__(self) -> str:
