@@ -1,9 +1,22 @@
-"""What JAX is doing at this moment, read from its stack of traces."""
+"""What JAX is doing at this moment, read from its traces and contexts."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.extend.core
+
+
+class Mode(NamedTuple):
+    """All that checkpoints in a trace depend on: so little that blocks share it."""
+
+    slot: int | None = None  # where the host finds this thread's blocks
+    injects: bool = False  # whether the host may answer with other values
+    builds_in: bool = False  # whether an `inject` inside a trace is looking
+
+
+# It is made at import, because a new context invalidates every compiled function.
+checkpoint_mode = jax.make_user_context(Mode())
 
 
 def current_trace() -> Any:

@@ -139,6 +139,17 @@ def compile_hint(hint: Any) -> Check:
     return _beartype_check(hint)
 
 
+def enclosing_names(qualname: str, annotations: Iterable[Any]) -> dict[str, Any]:
+    """What string annotations name among the locals of the enclosing functions."""
+    used = {n for a in annotations if isinstance(a, str) for n in re.findall(r"\w+", a)}
+    found, frame = {}, inspect.currentframe()
+    while used and frame and "<locals>" in qualname:
+        if qualname.startswith(f"{frame.f_code.co_qualname}.<locals>."):
+            found = {n: v for n, v in frame.f_locals.items() if n in used} | found
+        frame = frame.f_back
+    return found
+
+
 def compile_annotation(
     annotation: Any, module_names: dict[str, Any], local_names: Mapping[str, Any]
 ) -> Check:
@@ -217,7 +228,9 @@ def typed(fn: _F, /) -> _F:
             "class, derive it from jarp.Module or decorate it with jarp.define."
         )
     signature = inspect.signature(fn)
-    title = f"{getattr(fn, '__qualname__', type(fn).__name__)}()"
+    qualname = getattr(fn, "__qualname__", type(fn).__name__)
+    title = f"{qualname}()"
+    local_names = enclosing_names(qualname, getattr(fn, "__annotations__", {}).values())
 
     @functools.cache  # resolved late, so that names defined below `fn` are found
     def check_for(name: str) -> Check:
@@ -226,7 +239,7 @@ def typed(fn: _F, /) -> _F:
         if annotation is signature.empty:
             return _accept
         module_names = getattr(inspect.unwrap(fn), "__globals__", {})
-        return compile_annotation(annotation, module_names, {})
+        return compile_annotation(annotation, module_names, local_names)
 
     def arguments(args: Any, kwargs: Any) -> Iterable[tuple[str, Any, Check]]:
         for name, value in signature.bind(*args, **kwargs).arguments.items():

@@ -285,3 +285,17 @@ def test_an_own_getattribute_and_a_dataclass_mixin_keep_working():
 
     module = Own("a", 1)
     assert (module.name, module.k, module.seven) == ("a", 1, 7)
+
+
+def test_an_array_put_into_static_metadata_later_is_an_error():
+    module = Plain(meta=[1])
+    module.meta[0] = np.ones(1)
+    with pytest.raises(
+        TypeError, match=r"Plain\.meta is metadata, but holds the array"
+    ):
+        jarp.filter_jit(lambda m: m)(module)
+
+
+@pytest.mark.parametrize("value", [{"f": jax.nn.relu}, eqx.nn.Lambda(jnp.tanh)])
+def test_functions_of_jax_pickle_inside_metadata(value):
+    assert pickle.loads(pickle.dumps(Plain(either=value))).either == value

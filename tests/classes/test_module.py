@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import pickle
 import re
-from typing import TYPE_CHECKING, ClassVar, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, ClassVar, Generic, Protocol, Self, TypeVar
 
 import equinox as eqx
 import jax
@@ -408,3 +408,58 @@ class TestReplace:
 
 def test_partial_is_equinox_partial():
     assert jarp.partial is eqx.Partial
+
+
+class Sized(Protocol):
+    def size(self) -> int: ...
+
+
+class WithInit:
+    def __init__(self):
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(kw_only=True)
+class Labelled:
+    label: str = "label"
+
+
+@DECORATORS
+@pytest.mark.parametrize("base", [Sized, WithInit, Labelled])
+def test_plain_base_classes(decorate, base):
+    @decorate
+    class Child(base):
+        k: int = jarp.static()
+
+    assert Child(1).k == 1
+    assert Child(1) == Child(1) != Child(2)
+
+
+def test_assignment_drops_cached_properties():
+    class Cached(models.Layer):
+        @functools.cached_property
+        def total(self):
+            return self.bias.sum()
+
+    layer = Cached(jnp.ones((1, 1)), [1.0])
+    assert layer.total == 1
+    layer.bias = [2.0]
+    assert layer.total == 2
+
+
+def test_string_annotations_see_the_names_of_the_enclosing_function():
+    class Pair:  # not the module's
+        pass
+
+    @jarp.frozen
+    class Holder:
+        pair: Pair
+
+    @jarp.typed
+    def hold(pair: Pair) -> Holder:
+        return Holder(pair)
+
+    assert isinstance(hold(Pair()).pair, Pair)
+    for check in (hold, Holder):
+        with pytest.raises(TypeCheckError, match="pair"):
+            check(1)

@@ -307,3 +307,27 @@ def test_other_bad_arguments(wrap):
 def test_top_level_names():
     for name in ["cond", "switch", "while_loop", "fori_loop", "first_true_index"]:
         assert getattr(jarp, name) is getattr(lax, name)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda step: lax.fori_loop(0, 1, step, 1.0),
+        lambda step: jarp.filtered(jax.checkpoint)(step)(0, jnp.ones(())),
+        lambda step: jarp.composite(step, name="test.step")(0, jnp.ones(())),
+    ],
+)
+def test_a_method_of_a_plain_object_sees_its_changes(call):
+    class Settings:
+        def step(self, i, x):
+            return x * self.k
+
+    settings = Settings()
+    for settings.k in (2.0, 3.0):
+        assert call(settings.step) == settings.k
+
+
+def test_a_tiny_predicate_is_true():
+    assert lax.cond(1e-60, lambda: 1, lambda: 0) == jax.lax.cond(
+        1e-60, lambda: 1, lambda: 0
+    )

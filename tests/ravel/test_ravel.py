@@ -292,6 +292,36 @@ def test_names_slices_and_broadcast():
         structure.broadcast(bounds | {"w": None})
 
 
+def test_broadcast_takes_large_bounds_and_lists():
+    structure = jarp.ravel({"a": jnp.ones(2)})[1]
+    assert structure.broadcast({"a": [2**31, 1e300]}).tolist() == [2**31, np.inf]
+    assert structure.broadcast(10**9 + 1).tolist() == [1e9] * 2
+
+
+def test_arrays_left_out_come_back_exactly_under_jit():
+    tree = {"x": jnp.ones(1), "id": np.array([2**40]), "name": np.array(["a"])}
+    flat, structure = jarp.ravel(tree, select=eqx.is_inexact_array)
+    seen = []
+    jax.jit(lambda s: seen.append(s.unravel(flat) | {"x": None}))(structure)
+    assert_same(seen, [tree | {"x": None}])
+    assert pickle.loads(pickle.dumps(structure)) == structure
+
+
+def test_leaves_are_never_weakly_typed_and_none_is_no_match():
+    structure = jarp.ravel([jnp.ones(2)])[1]
+    assert not structure.unravel(jnp.full(2, 2.0))[0].weak_type
+    with pytest.raises(ValueError, match="0 is None"):
+        structure.unravel([None])
+
+
+def test_a_marked_module_of_bools_selects():
+    tree = models.Plain(1.0, either=jnp.ones(2))
+    assert (
+        jarp.ravel(tree, select=models.Plain(False, either=jnp.array(True)))[1].size
+        == 2
+    )
+
+
 def test_paths_that_read_alike_stay_apart():
     tree = {"a.b": jnp.ones(1), "a": {"b": jnp.ones(1)}}
     assert list(jarp.ravel(tree)[1].slices) == ["['a']['b']", "['a.b']"]

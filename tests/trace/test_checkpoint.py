@@ -198,6 +198,30 @@ def test_collect_inside_a_traced_function_raises(transform):
         transform(lambda x: recorded(mark, x))(X)
 
 
+def test_an_integer_that_no_block_wants_still_steers_python():
+    f = jax.jit(lambda x: jnp.full(checkpoint(2, key="size"), mark(x)))
+    with inject(values={"h": [5.0]}):
+        assert f(1.0).tolist() == [5, 5]
+
+
+def test_a_wide_numpy_integer_is_not_recorded_wrapped():
+    with pytest.raises(ValueError, match="checkpoint 'h': 1099511627776 does not fit"):
+        recorded(mark, np.array(2**40))
+
+
+def test_a_checkpoint_in_a_linear_operator():
+    with jax.numpy_dtype_promotion("standard"), collect() as got:
+        x, _ = jax.scipy.sparse.linalg.bicgstab(lambda x: mark(2 * x), X)
+    assert_same(x, X / 2, rtol=1e-5)
+    assert got["h"]
+
+
+def test_a_checkpoint_in_the_condition_of_our_batched_while_loop():
+    f = jax.vmap(lambda x: jarp.while_loop(lambda c: mark(c) < 2, lambda c: c + 1, x))
+    with collect():
+        assert f(jnp.arange(2)).tolist() == [2, 2]
+
+
 class TestInjectInsideATrace:
     @staticmethod
     def patched(f, values):
@@ -237,6 +261,16 @@ class TestInjectInsideATrace:
         run = self.patched(lambda x: jax.lax.cond(x > 0, mark, square, x), [1.0])
         with pytest.raises(RuntimeError, match="inside `cond`"):
             jax.jit(run)(1.0)
+
+    def test_a_function_with_a_custom_rule_cannot_be_counted(self):
+        custom = jax.custom_jvp(mark)
+        custom.defjvps(lambda tangent, *_: tangent)
+        with pytest.raises(RuntimeError, match="inside `custom_jvp_call`"):
+            jax.jit(self.patched(custom, [1.0]))(1.0)
+
+    def test_a_traced_integer_is_not_narrowed(self):
+        with pytest.raises(TypeError, match="int8, which cannot hold"):
+            jax.jit(lambda n: self.patched(mark, [n])(jnp.int8(0)))(300)
 
     def test_other_checkpoints_are_left_alone(self):
         def f(x):
@@ -312,6 +346,20 @@ class TestLimits:
             lambda x: jax.lax.while_loop(lambda c: c < 2, lambda c: mark(c) + 1, x)
         )
         assert recorded(f, jnp.array([0, 2])) == [0, 2, 1, 2]
+
+    def test_a_batched_jax_while_miscounts_with_a_checkpoint_in_its_condition(self):
+        f = jax.vmap(
+            lambda x: jax.lax.while_loop(lambda c: mark(c) < 2, lambda c: c + 1, x)
+        )
+        with collect():
+            assert f(jnp.arange(2)).tolist() == [2, 3]
+
+    def test_grad_of_remat_runs_a_while_loop_twice(self):
+        @jax.checkpoint
+        def f(x):
+            return x * jax.lax.while_loop(lambda c: c < 2, lambda c: mark(c) + 1, 0.0)
+
+        assert recorded(jax.grad(f), 2.0) == [0, 1, 0, 1]
 
     def test_a_value_that_vmap_does_not_batch_is_recorded_once(self):
         assert recorded(jax.vmap(lambda x: x + mark(X[1])), X) == [1]

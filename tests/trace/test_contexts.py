@@ -207,6 +207,12 @@ class TestOverride:
             with trace.override("test.square", Offset(jnp.array(value))):
                 assert f(3.0) == 3 + value
 
+    def test_an_eager_call_reaches_the_replacement_as_it_was_written(self):
+        seen = []
+        with trace.override("test.square", lambda *, x: seen.append(x)):
+            square(x=1), square(x=1)
+        assert seen == [1, 1]
+
     def test_other_names_and_threads_are_left_alone(self):
         with trace.override("test.other", negated):
             assert square(X[2]) == 4

@@ -141,7 +141,7 @@ def test_effects_errors_and_disable_jit():
         assert jarp.composite(float, name="test.float")(X[2]) == 1
 
 
-@pytest.mark.parametrize("name", ["plain", "", ".a", "a.", "a b.c", None])
+@pytest.mark.parametrize("name", ["plain", "", ".a", "a.", "a b.c", "_a.b", None])
 def test_a_name_needs_a_namespace(name):
     with pytest.raises(ValueError, match="dotted namespace"):
         jarp.composite(name=name)

@@ -74,6 +74,11 @@ def test_each_call_site_warns():
         lambda n: {1: 10, 2: 20}[n],
         lambda n: jnp.ones((2, 3, 4)).sum(axis=n).size,
         lambda n: len(f"{n:3d}"),
+        lambda n: len("%d" % n),  # noqa: UP031
+        lambda n: len([0] * n),
+        lambda n: np.zeros(n).size,
+        lambda n: jnp.tile(X, n).size,
+        lambda n: len(jax.random.split(jax.random.key(0), n)),
         lambda n: int(np.sqrt(n)),
         lambda n: 1 if n > 1 else 2,
     ],
@@ -289,3 +294,37 @@ def test_fallback_jit_on_a_method_with_numpy_arrays():
     with pytest.warns(jarp.FallbackWarning, match="keep ran in Python") as caught:
         assert Filter(np.ones(())).keep(np.array([3.0, 0.0])).tolist() == [4]
     assert caught[0].filename == __file__
+
+
+def capturing(data):
+    return lambda i, *rest: data.sum() * ITEMS[i]
+
+
+@pytest.mark.usefixtures("silent")
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda f: lax.cond(True, f, f, 1),
+        lambda f: lax.switch(0, [f, f], 1),
+        lambda f: lax.fori_loop(0, 2, f, 0.0),
+        lambda f: jax.jit(lambda: lax.fori_loop(0, 2, f, 0.0))(),
+        lambda f: lax.while_loop(lambda i: f(i) < 13, lambda i: i + 1, 0),
+        lambda f: lax.scan(lambda c, i: (c, f(i)), 0, np.arange(2)),
+        lambda f: lax.map(f, np.arange(2)),
+        lambda f: jarp.fallback_jit(f)(np.int32(1)),
+        lambda f: jarp.fallback_jit(f, donate="all")(np.int32(1)),
+    ],
+)
+def test_a_failed_trace_frees_the_jax_arrays_that_it_captured(call):
+    data = jnp.ones(3)
+    alive = weakref.ref(data)
+    call(capturing(data))
+    del data
+    gc.collect()
+    assert alive() is None
+
+
+@pytest.mark.usefixtures("silent")
+def test_an_array_as_a_dict_key_gets_advice():
+    with pytest.raises(TypeError, match=r"write int\(x\)"):
+        lax.map(lambda i: {0: 1.0}[i], np.arange(1))

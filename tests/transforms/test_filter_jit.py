@@ -397,3 +397,31 @@ def test_a_warm_call_does_not_flatten(monkeypatch):
     f(MLP, X)
     monkeypatch.setattr(_jit, "split", None)
     assert_same(f(other, x=X), other(X), rtol=1e-6)
+
+
+@dataclasses.dataclass(unsafe_hash=True)
+class Changeable:
+    k: int
+
+
+def test_a_hashable_dataclass_that_changes_is_not_stale():
+    f, config = jarp.filter_jit(lambda c: jnp.array(c.k)), Changeable(1)
+    for config.k in (1, 2, 3):
+        assert f(config) == f(Changeable(config.k)) == config.k
+
+
+def test_a_class_with_its_own_equality_is_trusted():
+    @dataclasses.dataclass(frozen=True)
+    class Table:
+        values: np.ndarray
+
+        def __eq__(self, other):
+            return np.array_equal(self.values, other.values)
+
+        def __hash__(self):
+            return hash(self.values.tobytes())
+
+    body = counted(lambda table: jnp.sum(table.values))
+    f = jarp.filter_jit(body)
+    assert [f(Table(np.full(2, v))) for v in (1, 1, 2)] == [2, 2, 4]
+    assert len(body.calls) == 2

@@ -129,3 +129,19 @@ def test_bad_transforms():
         jarp.filtered("jit")
     with pytest.raises(ValueError, match="changed the structure"):
         jarp.filtered(lambda fn: lambda x: fn([x]))(lambda x: x)({"a": "m"})
+
+
+def test_results_of_two_calls_have_one_structure():
+    def either_sign(fn):
+        return lambda x, tag: jax.lax.cond(
+            x > 0, lambda: fn(x, tag), lambda: fn(-x, tag)
+        )
+
+    absolute = jarp.filtered(either_sign)(lambda x, tag: (x, tag))
+    assert absolute(-X[2], "a") == (2, "a")
+
+
+def test_options_that_name_arguments():
+    x = jnp.ones(2)
+    jarp.filtered(jax.jit)(lambda x, tag: x + 1, donate_argnames="x")(x, "a")
+    assert x.is_deleted()

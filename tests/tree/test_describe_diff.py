@@ -86,6 +86,11 @@ def test_html_keeps_text_as_text(show):
         (jnp.ones(()), jnp.asarray(1.0), ["x: weak type differs, False vs True"]),
         (0.0, -0.0, ["x: metadata differs, 0.0 vs -0.0"]),
         (float("nan"), float("nan"), []),
+        (
+            models.Plain(meta={"a": 1, "b": (0,) * 9 + (1,)}),
+            models.Plain(meta={"a": 1, "b": (0,) * 9 + (2,)}),
+            ["x.meta.b.9: metadata differs, 1 vs 2"],
+        ),
         ([1], (1,), ["x: structure differs, [1] vs (1,)"]),
         (None, jnp.ones(1), ["x: structure differs, None vs float32[1]"]),
         (models.Config(1), models.Config(2), ["x.steps: metadata differs, 1 vs 2"]),

@@ -1,3 +1,4 @@
+import collections
 import copy
 import dataclasses
 
@@ -5,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import jarp_eqx as jarp
 from jarp_eqx.tree._metadata import detach, fingerprint, same
 
 
@@ -65,3 +67,12 @@ def test_detach_copies_what_can_change_and_nothing_else():
     value.value.append(0)
     assert copied.value == [token, fixed]
     assert detach(fixed) is fixed
+
+
+def test_all_that_code_can_see_counts():
+    @jarp.frozen_static
+    class Uncompared:
+        k: int = jarp.static(compare=False)
+
+    assert not same(Uncompared(1), Uncompared(2))
+    assert not same(collections.defaultdict(int), collections.defaultdict(list))

@@ -1,6 +1,8 @@
 import collections
 import dataclasses
+import functools
 import pickle
+import types
 
 import equinox as eqx
 import jax
@@ -130,6 +132,18 @@ def cyclic():
     return tree
 
 
+def cyclic_module():
+    module = models.Plain(either=[])
+    module.either.append(module)
+    return module
+
+
+def module_in_itself():
+    module = models.Plain()
+    vars(module)["either"] = module
+    return module
+
+
 def deep():
     tree = 0
     for _ in range(100_000):
@@ -137,7 +151,7 @@ def deep():
     return tree
 
 
-@pytest.mark.parametrize("make", [cyclic, deep])
+@pytest.mark.parametrize("make", [cyclic, cyclic_module, module_in_itself, deep])
 @pytest.mark.parametrize(
     "use",
     [
@@ -149,16 +163,21 @@ def deep():
         lambda tree: jarp.tree.diff(tree, tree),
         lambda tree: jarp.tree.where(True, tree, tree),
         lambda tree: jarp.lax.fori_loop(0, 1, lambda i, c: c, tree),
-        lambda tree: models.Plain(x=tree),
-        lambda tree: models.Plain(meta=tree),
-        lambda tree: models.Plain(either=tree),
+        lambda tree: jarp.replace(models.Plain(), x=tree),
+        lambda tree: jarp.replace(models.Plain(), meta=tree),
+        lambda tree: jarp.replace(models.Plain(), either=tree),
     ],
 )
-def test_a_cyclic_or_very_deep_tree_is_an_error(make, use):
-    with pytest.raises((RecursionError, SystemError)) as caught:
+def test_a_cyclic_or_very_deep_tree_is_an_error_that_does_no_harm(make, use):
+    with pytest.raises(RecursionError, match="contains itself"):
         use(make())
-    # Equinox's constructor flattens its arguments before we see them.
-    assert RecursionError in (caught.type, type(caught.value.__cause__))
+    assert is_data(functools.reduce(lambda inner, _: [inner], range(500), None))
+
+
+def test_an_unhashable_leaf_that_changes_is_not_stale_under_jit():
+    f, config = jax.jit(lambda a, s: combine(a, s).k), types.SimpleNamespace()
+    for config.k in (1, 2):
+        assert f(*partition(config)) == config.k
 
 
 @pytest.mark.parametrize(

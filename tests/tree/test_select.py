@@ -66,3 +66,10 @@ def test_shapes_that_do_not_broadcast_get_their_path():
 def test_select_needs_a_choice_for_each_condition():
     with pytest.raises(ValueError, match="2 conditions and 1 choices"):
         select([True, False], [1], 1)
+
+
+def test_dict_order_is_kept_and_numpy_integers_are_not_wrapped():
+    tree = {"z": np.array(1), "a": "m"}
+    assert list(where(True, tree, tree)) == ["z", "a"]
+    with pytest.raises(ValueError, match=r"(?s)does not fit int32.*At z"):
+        where(True, tree | {"z": np.array(2**40)}, tree)

@@ -34,6 +34,7 @@ def _compile_field(cls: type, field: dataclasses.Field[Any]) -> Check:
     owner = next(c for c in cls.__mro__ if field.name in inspect.get_annotations(c))
     module_names = getattr(sys.modules.get(owner.__module__), "__dict__", {})
     local_names = {
+        **vars(owner).get("__jarp_names__", {}),
         **{name: v for name, v in vars(owner).items() if isinstance(v, type)},
         **{p.__name__: p for p in getattr(owner, "__type_params__", ())},
         owner.__name__: owner,

@@ -14,6 +14,7 @@ import equinox as eqx
 from jarp_eqx._classes._markers import array, auto, field, static
 from jarp_eqx._classes._module import Kind, Module, ModuleMeta, set_kind
 from jarp_eqx._text import short
+from jarp_eqx.tree._metadata import is_generated
 
 _T = TypeVar("_T")
 
@@ -25,19 +26,13 @@ _DERIVED = {
 }
 
 
-def _is_generated(value: Any) -> bool:
-    if not isinstance(value, types.FunctionType):
-        return False
-    return inspect.unwrap(value).__code__.co_qualname.startswith("__create_fn__")
-
-
 def _body(cls: Any, kw_only: bool) -> dict[str, Any]:
     """Recover the namespace that the user wrote for a class."""
     body = {
         name: value
         for name, value in vars(cls).items()
         if name not in _DERIVED
-        and not _is_generated(value)
+        and not is_generated(value)
         and not isinstance(value, types.MemberDescriptorType)
     }
     body["__qualname__"] = cls.__qualname__
@@ -82,13 +77,28 @@ def _repoint_super(body: dict[str, Any], old: type, new: type) -> None:
             pending += [getattr(value, link, None) for link in links]
 
 
-def _rebuild(cls: Any, kw_only: bool) -> Any:
+def _bases(cls: Any, body: dict[str, Any]) -> tuple[type, ...]:
     bases = [base for base in cls.__bases__ if base not in (object, eqx.Module)]
-    if not issubclass(cls, Module):
-        bases.insert(bases.index(Generic) if Generic in bases else len(bases), Module)
+    if issubclass(cls, Module):
+        return tuple(bases)
+    # Equinox writes no `__init__` if a plain class with one comes before a module.
+    needs_init = "__init__" not in body and not issubclass(cls, eqx.Module)
+    if needs_init and any(base.__init__ is not object.__init__ for base in bases):
+        return Module, *bases
+    bases.insert(bases.index(Generic) if Generic in bases else len(bases), Module)
+    return tuple(bases)
+
+
+@functools.cache
+def _metaclass(own: type) -> Any:
+    if issubclass(ModuleMeta, own):
+        return ModuleMeta
+    return own if issubclass(own, ModuleMeta) else type("Meta", (ModuleMeta, own), {})
+
+
+def _rebuild(cls: Any, kw_only: bool) -> Any:
     body = _body(cls, kw_only)
-    metaclass: Any = type(cls) if isinstance(cls, ModuleMeta) else ModuleMeta
-    new = metaclass(cls.__name__, tuple(bases), body, kw_only=kw_only)
+    new = _metaclass(type(cls))(cls.__name__, _bases(cls, body), body, kw_only=kw_only)
     _repoint_super(body, cls, new)
     return new
 

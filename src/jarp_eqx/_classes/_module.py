@@ -20,6 +20,7 @@ from jarp_eqx._classes._markers import (
 )
 from jarp_eqx._classes._replace import replace
 from jarp_eqx._options import option
+from jarp_eqx._typecheck import enclosing_names
 
 if TYPE_CHECKING:
     from equinox._module._module import _ModuleMeta as EquinoxMeta
@@ -117,6 +118,9 @@ class ModuleMeta(EquinoxMeta):
             return mcs.__new__(mcs, name, bases, namespace, kw_only=True, **kwargs)
         if kw_only:
             del cls.__annotations__["_"]
+        cls.__jarp_names__ = enclosing_names(
+            cls.__qualname__, cls.__annotations__.values()
+        )
         cls.__check_init__ = _with_field_checks(cls, namespace.get("__check_init__"))
         if cls.__jarp_kind__ == "frozen_static":
             _box_every_field(cls)
@@ -187,6 +191,9 @@ def _assign(module: Any, name: str, value: Any) -> None:
             f"cannot assign to {cls.__name__}.{name}: the class is frozen. "
             f"Use jarp.replace(obj, {name}=...), or decorate it with @jarp.define."
         )
-    if name in names:
-        value = vars(replace(module, **{name: value}))[name]
-    object.__setattr__(module, name, value)
+    if name not in names:
+        return object.__setattr__(module, name, value)
+    changed, state = vars(replace(module, **{name: value})), vars(module)
+    for cached in state.keys() - changed.keys():
+        del state[cached]
+    state[name] = changed[name]

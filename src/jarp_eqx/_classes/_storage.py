@@ -72,8 +72,9 @@ def box(value: Any, subject: str) -> Box:
 
 
 def _hold(module: Any, name: str, live: Any) -> None:
-    stored = MutableBox(live)
-    stored.holder = weakref.ref(module)
+    stored = box(live, f"{type(module).__name__}.{name}")
+    if isinstance(stored, MutableBox):
+        stored.holder = weakref.ref(module)
     _raw_attribute(module, "__dict__")[name] = stored
 
 

@@ -13,19 +13,40 @@ from jarp_eqx._ravel._layout import Layout
 from jarp_eqx._ravel._plan import is_complex, plan_for, promote
 from jarp_eqx._ravel._prefix import spread
 from jarp_eqx._text import described
+from jarp_eqx.tree._data import is_number_list
+
+
+def _spread(layout: Layout, prefix: Any) -> list[Any]:
+    subject, template = "The argument of broadcast", layout.static.template
+    try:
+        values = spread(prefix, template, subject)
+    except ValueError:  # a list of numbers that is no subtree is an array
+        prefix = jax.tree.map(
+            lambda x: np.asarray(x) if is_number_list(x) else x,
+            prefix,
+            is_leaf=is_number_list,
+        )
+        values = spread(prefix, template, subject)
+    return [value for value, _ in compress(values, layout.in_vector)]
+
+
+def _as_bound(value: Any, dtype: Any) -> Any:
+    """Round a host value to the vector's float dtype: too large a bound is no bound."""
+    if isinstance(value, jax.Array) or not jnp.issubdtype(dtype, jnp.inexact):
+        return value
+    with np.errstate(over="ignore"):
+        return value if np.iscomplexobj(value) else np.asarray(value).astype(dtype)
 
 
 def broadcast(layout: Layout, prefix: Any) -> jax.Array:
-    plan = layout.plan
-    spread_values = spread(prefix, layout.static.template, "The argument of broadcast")
-    values = [value for value, _ in compress(spread_values, layout.in_vector)]
+    plan, values = layout.plan, _spread(layout, prefix)
     for index, value in enumerate(values):
         if not eqx.is_array_like(value):
             raise TypeError(
                 f"{layout.path_of(index)}: expected a scalar or an array to "
                 f"broadcast, got {described(value)}."
             )
-    values = from_host(values, layout.path_of)
+    values = from_host([_as_bound(v, plan.dtype) for v in values], layout.path_of)
     # A bound such as -inf must survive even if the leaves are all integers.
     dtype = promote([plan.dtype, *(v.dtype for v in values)], plan.split_complex)
     leaves, shapes = [], []

@@ -69,6 +69,7 @@ def _cut(xp: Any, flat: Any, plan: Plan, override: Any) -> list[Any]:
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _cut_compiled(flat: Any, plan: Plan, override: Any) -> list[Any]:
+    flat = jax.lax.convert_element_type(flat, flat.dtype)  # drops a weak type
     return _cut(jnp, replicated(flat), plan, override)
 
 

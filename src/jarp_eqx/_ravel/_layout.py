@@ -11,6 +11,7 @@ import jax
 import jax.tree_util as jtu
 import numpy as np
 
+from jarp_eqx._ravel._kept import restore
 from jarp_eqx._ravel._plan import Plan, Shape
 from jarp_eqx._text import short
 from jarp_eqx.tree._data import PyTreeDef, flatten
@@ -28,6 +29,9 @@ class Layout:
         self.static = static
         self.selected = selected  # for each array of `static`
         self.plan = plan
+
+    def __repr__(self) -> str:
+        return f"<layout of {self.plan.size} {self.plan.dtype} entries>"
 
     def __hash__(self) -> int:
         return hash((self.static, self.plan))
@@ -66,7 +70,7 @@ class Layout:
     def arrays(self, chosen: Sequence[Any], kept: Sequence[Any]) -> Sequence[Any]:
         if not kept:
             return chosen
-        sources = iter(kept), iter(chosen)
+        sources = map(restore, kept), iter(chosen)
         return [next(sources[flag]) for flag in self.selected]
 
     def _stand_ins(self, kept: Sequence[Any]) -> Sequence[Any]:
@@ -90,7 +94,7 @@ class Layout:
         except ValueError:
             raise self._node_mismatch(tree, kept) from None
         skeleton, batch, chosen = self.static.skeleton, None, []
-        shapes = self.arrays(self.plan.shapes, [np.shape(array) for array in kept])
+        shapes = self.arrays(self.plan.shapes, [np.shape(restore(x)) for x in kept])
         rows = zip(
             skeleton.leaves(shapes),
             leaves,

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jarp_eqx._ravel._join import from_host, join
+from jarp_eqx._ravel._kept import keep
 from jarp_eqx._ravel._layout import Layout
 from jarp_eqx._ravel._plan import plan_for
 from jarp_eqx._ravel._prefix import spread
@@ -21,6 +22,10 @@ from jarp_eqx.tree._walk import leaf_paths, shown
 
 _dtype_of = operator.attrgetter("dtype")
 _shape_of = operator.attrgetter("shape")
+
+
+def _is_bool_scalar(value: Any) -> bool:
+    return eqx.is_array(value) and value.shape == () and value.dtype == np.bool_
 
 
 def _chosen(tree: Any, select: Any) -> list[bool]:
@@ -36,7 +41,7 @@ def _chosen(tree: Any, select: Any) -> list[bool]:
         is_array = eqx.is_array(leaf)
         if not is_array and not isinstance(leaf, NUMBERS):
             chosen.append(False)
-        elif isinstance(rule, bool | np.bool_):
+        elif isinstance(rule, bool) or _is_bool_scalar(rule):
             is_named_float = is_exact and isinstance(leaf, float | complex)
             chosen.append(bool(rule) and (is_array or is_named_float))
         elif callable(rule):
@@ -47,14 +52,6 @@ def _chosen(tree: Any, select: Any) -> list[bool]:
                 f"{short(rule)} for {shown(leaf_paths(tree)[index])}."
             )
     return chosen
-
-
-def _frozen_copy(array: Any) -> Any:
-    if not isinstance(array, np.ndarray):
-        return array
-    copy = array.copy()
-    copy.flags.writeable = False
-    return copy
 
 
 def ravel(
@@ -96,9 +93,9 @@ def ravel(
         )
     kept = ()
     if not all(selected):
-        kept = tuple(map(_frozen_copy, compress(arrays, map(operator.not_, selected))))
+        kept = tuple(map(keep, compress(arrays, map(operator.not_, selected))))
 
-    def path_of(index: int) -> str:
+    def path_of(index: int) -> str:  # there is no layout to ask yet
         paths = compress(leaf_paths(tree), static.skeleton.roles.is_array)
         return shown(list(compress(paths, selected))[index])
 

@@ -15,10 +15,11 @@ from jax.typing import DTypeLike
 from jarp_eqx._ravel._broadcast import broadcast
 from jarp_eqx._ravel._cut import cut
 from jarp_eqx._ravel._join import from_host, join
-from jarp_eqx._ravel._layout import Layout
+from jarp_eqx._ravel._kept import same_array
+from jarp_eqx._ravel._layout import MISMATCH, Layout
 from jarp_eqx._ravel._plan import Shape, plan_for
 from jarp_eqx._text import described
-from jarp_eqx.tree._data import is_key, is_number_list
+from jarp_eqx.tree._data import is_number_list
 from jarp_eqx.tree._table import MAX_ROWS, Table
 from jarp_eqx.tree._walk import shown
 
@@ -128,7 +129,9 @@ class Structure:
             self.is_leaf and (value.shape,) == layout.plan.shapes
         ):
             raise self._wrong_length(value)
-        layout.read(value, self._kept)
+        for index, leaf in enumerate(layout.read(value, self._kept)[0]):
+            if leaf is None:
+                raise ValueError(f"{MISMATCH}: {layout.path_of(index)} is None.")
         if value is flat and dtype is None:
             return flat
         return self.unravel(self.ravel(value), dtype)
@@ -200,7 +203,7 @@ class Structure:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Structure) or self._layout != other._layout:
             return False
-        return all(map(_same_array, self._kept, other._kept))
+        return all(map(same_array, self._kept, other._kept))
 
     def __hash__(self) -> int:
         if self._kept:
@@ -219,16 +222,6 @@ class Structure:
 
 def _ends_with(shape: Shape, suffix: Shape) -> bool:
     return shape[len(shape) - len(suffix) :] == suffix
-
-
-def _same_array(a: Any, b: Any) -> bool:
-    if a is b or not (eqx.is_array(a) and eqx.is_array(b)):
-        return a is b or a == b
-    if a.shape != b.shape or a.dtype != b.dtype:
-        return False
-    if is_key(a):
-        a, b = jax.random.key_data(a), jax.random.key_data(b)
-    return np.asarray(a).tobytes() == np.asarray(b).tobytes()
 
 
 def assemble(layout: Layout, kept: Sequence[Any]) -> Structure:
@@ -254,7 +247,7 @@ jtu.register_pytree_with_keys(
     Structure,
     lambda s: (
         [(jtu.GetAttrKey("_kept"), s._kept)],
-        (s._layout, s._layout.static.dict_keys),
+        (s._layout, s._layout.static.for_jit),
     ),
     lambda data, children: assemble(data[0], *children),
 )

@@ -1,16 +1,22 @@
 """A cache keyed on a call's skeleton, whose entries die with the functions in it."""
 
 import threading
+import types
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
-from jarp_eqx.tree._metadata import atoms, is_hashable
+from jarp_eqx.tree._metadata import is_trackable
 from jarp_eqx.tree._skeleton import Skeleton, needs_node_key, node_key
 
 _T = TypeVar("_T")
 
 MAX_ENTRIES = 2048
+
+
+def bound_methods(leaves: Iterable[Any]) -> list[Any]:
+    """As in JAX, each `obj.method` is a new callback, since `obj` may have changed."""
+    return [leaf for leaf in leaves if type(leaf) is types.MethodType]
 
 
 class Cache(Generic[_T]):
@@ -22,19 +28,24 @@ class Cache(Generic[_T]):
         self._lock = threading.RLock()
 
     def get(
-        self, skeleton: Skeleton, tag: Hashable, build: Callable[[Skeleton], _T]
+        self,
+        skeleton: Skeleton,
+        tag: Hashable,
+        build: Callable[[Skeleton], _T],
+        methods: Sequence[Any] = (),
     ) -> _T:
-        key = tag, skeleton.key()
+        """Find or build a value, for these very `methods` objects if any are given."""
+        key = tag, skeleton.key(), *map(id, methods)
         if (entry := self._entries.get(key)) is not None:
             # Most trees need no node key, and it takes a walk to compute.
             value = entry[0].get(None) or entry[0].get(node_key(skeleton.treedef))
             if value is not None:
                 return value
         value = build(skeleton)
-        if not all(map(is_hashable, atoms(skeleton.metadata()))):
+        if not is_trackable(skeleton.metadata()):
             return value  # a change to such metadata could not be noticed
         variant = needs_node_key(skeleton.treedef) and node_key(skeleton.treedef)
-        return self._store(key, variant or None, value, skeleton.anchors())
+        return self._store(key, variant or None, value, [*skeleton.anchors(), *methods])
 
     def _store(
         self, key: Hashable, variant: Hashable, value: _T, anchors: list[Any]

@@ -41,11 +41,11 @@ overrides = jax.make_user_context(())
 
 def check_name(name: Any) -> None:
     if not isinstance(name, str) or not re.fullmatch(
-        r"[A-Za-z_]\w*(\.\w+)+", name, re.A
+        r"[A-Za-z]\w*(\.\w+)+", name, re.A
     ):
         raise ValueError(
             f"A composite's name needs a dotted namespace, such as 'mylib.softmax', "
-            f"in ASCII letters, digits and underscores; got {name!r}."
+            f"of ASCII letters, digits and underscores, a letter first; got {name!r}."
         )
 
 
@@ -78,12 +78,6 @@ def _attributes(fn: Any, args: Any, kwargs: Any) -> dict[str, Any]:
 def _composite(fn: Any, name: str, version: int, args: Any, kwargs: Any) -> Any:
     from jarp_eqx._transforms._composite_primitive import bind
 
-    active = overrides.value
-    for index in reversed(range(len(active))):
-        if active[index].name == name:
-            # Inside the replacement, the name means what it did before the block.
-            with overrides(active[:index] + active[index + 1 :]):
-                return active[index].fn(*args, **kwargs)
     arrays, skeleton = split((args, kwargs))
 
     def body(*arrays: Any) -> Any:
@@ -136,10 +130,16 @@ def composite(fn: Any = None, /, *, name: str, version: int = 0) -> Any:
     slots = keyword_slots(fn)
 
     def call(*args: Any, **kwargs: Any) -> Any:
+        active = overrides.value
+        for index in reversed(range(len(active))):
+            if active[index].name == name:
+                # Inside the replacement, the name means what it did before the block.
+                with overrides(active[:index] + active[index + 1 :]):
+                    return active[index].fn(*args, **kwargs)
         inputs = fn, name, version, by_position(slots, args, kwargs), kwargs
         if is_staging() or jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
             return _composite(*inputs)
         arrays, skeleton = split((_composite, inputs, {}))
-        return plain_program(skeleton).run(arrays, skeleton.roles)
+        return plain_program(skeleton, [fn]).run(arrays, skeleton.roles)
 
     return functools.update_wrapper(call, fn, updated=())

@@ -12,6 +12,7 @@ from jax.extend import core
 from jax.interpreters import ad, mlir
 
 from jarp_eqx._tracing import trace_kind
+from jarp_eqx._transforms._failed_trace import trace_apart
 from jarp_eqx.tree._metadata import Box
 
 
@@ -69,7 +70,7 @@ def bind(
     """Call `fn`, which returns its arrays and a leafless rest, as one operation."""
     if jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
         return fn(*arrays)
-    traced, (_, rest) = jax.make_jaxpr(fn, return_shape=True)(*arrays)
+    traced, rest = trace_apart(fn, arrays)
     if traced.effects:  # a compiler that replaced the operation would drop them
         return _evaluate(*arrays, body=traced), rest
     consts = list(traced.consts)

@@ -13,10 +13,11 @@ import numpy as np
 from jarp_eqx._text import short
 from jarp_eqx._tracing import equations
 from jarp_eqx._transforms._cache import Cache
+from jarp_eqx._transforms._failed_trace import trace_apart
 from jarp_eqx._transforms._guard import guard_for
-from jarp_eqx._transforms._program import Body, Output, Program, named
-from jarp_eqx._transforms._retrace import note_trace
-from jarp_eqx._transforms._signature import by_name, name_of
+from jarp_eqx._transforms._program import Body, Output, Program
+from jarp_eqx._transforms._retrace import last_traces, note_trace
+from jarp_eqx._transforms._signature import by_name, name_of, named
 from jarp_eqx.tree._metadata import is_hashable
 from jarp_eqx.tree._skeleton import Roles, Skeleton, split
 from jarp_eqx.tree._walk import leaf_paths
@@ -35,6 +36,11 @@ def _sentinel() -> None:
     """Equinox caches a jit for this function, and drops it in `eqx.clear_caches`."""
 
 
+def _forget_all(_: Any, caches: Any = (programs, last_traces)) -> None:
+    for cache in caches:  # bound early, since this also runs as Python shuts down
+        cache.clear()
+
+
 _watcher: weakref.ref[Any] | None = None
 
 
@@ -43,7 +49,7 @@ def _follow_equinox_clear_caches() -> None:
     if _watcher is None or _watcher() is None:
         with contextlib.suppress(TypeError):
             jit = _jit_inside(eqx.filter_jit(_sentinel))
-            _watcher = weakref.ref(jit, lambda _, clear=programs.clear: clear())
+            _watcher = weakref.ref(jit, _forget_all)
 
 
 class _CallsHost(Exception):
@@ -59,7 +65,7 @@ def _shortcut(call: Callable[..., Output], name: str) -> Callable[..., Output]:
     def flat(*arrays: Any) -> Output:
         if jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
             return call(*arrays)
-        closed, (_, skeleton) = jax.make_jaxpr(call, return_shape=True)(*arrays)
+        closed, skeleton = trace_apart(call, arrays)
         if _calls_host(closed):
             raise _CallsHost
         return jax.extend.core.jaxpr_as_fun(closed)(*arrays), skeleton
@@ -68,7 +74,9 @@ def _shortcut(call: Callable[..., Output], name: str) -> Callable[..., Output]:
 
 
 class JitProgram(Program):
-    def __init__(self, skeleton: Skeleton, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, skeleton: Skeleton, options: Mapping[str, Any], may_fail: bool
+    ) -> None:
         body = Body(skeleton)
         stand_ins = [np.zeros(()) for _ in range(sum(skeleton.roles.is_array))]
         call = fn, args, kwargs = skeleton.fill(stand_ins)
@@ -82,12 +90,15 @@ class JitProgram(Program):
         def trampoline(first: tuple[Any, ...], rest: tuple[Any, ...]) -> Output:
             arrays = (*rest[:start], *first, *rest[start:])
             note_trace(body.skeleton, arrays)
-            return body(arrays)
+            if not may_fail or jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
+                return body(arrays)
+            closed, result = trace_apart(named(lambda *xs: body(xs), name), arrays)
+            return jax.extend.core.jaxpr_as_fun(closed)(*arrays), result
 
         def regroup(arrays: Any) -> tuple[Any, Any]:
             return tuple(arrays[start:stop]), (*arrays[:start], *arrays[stop:])
 
-        self.name = name_of(fn)
+        name = self.name = name_of(fn)
         jitted = eqx.filter_jit(named(trampoline, self.name), **options)
         self.jitted, self.regroup = jitted, regroup
         self.through_equinox = lambda *arrays: jitted(*regroup(arrays))

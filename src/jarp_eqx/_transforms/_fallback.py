@@ -37,10 +37,11 @@ class MetadataChanged(TypeError):
 # JAX and Python report these with their plain error types.
 _PLAIN_ERRORS = {
     "a slice bound is traced": r"[Ss]lice (indices|entries) must (have|be) static",
-    "a shape is traced": r"(?s)Shapes must be .*Trace[rd]",
+    "a shape is traced": r"(?s)(Shapes must be|expected a sequence of int).*Trace[rd]",
     "a dict key or set item is traced": r"unhashable type: '\w*Tracer'",
-    "a static argument is traced": r"(?s)Non-hashable static arguments.*Tracer",
-    "a formatted value is traced": r"format string passed to \w*Tracer",
+    "a static argument is traced": r"(?s)(Non-hashable static|have __hash__).*Tracer",
+    "a repeat count is traced": r"\*: '(list|tuple|str)' and '\w*Tracer'",
+    "a formatted value is traced": r"(format string passed to|required, not) \w*Tracer",
 }
 _JAX_ERRORS = {
     jax.errors.TracerBoolConversionError: "a traced value is used as a Python bool",
@@ -99,6 +100,10 @@ def _add_note(error: BaseException, note: str) -> None:
 
 def _final_error(name: str, from_jax: Exception, from_python: Exception) -> Exception:
     if _missing_value(from_python) is None:
+        if re.search(r"unhashable type: '.*ArrayImpl'", str(from_python)):
+            _add_note(
+                from_python, "To use an array as a key, write int(x) or x.item()."
+            )
         return from_python
     error = from_jax if _missing_value(from_jax) else from_python
     _add_note(

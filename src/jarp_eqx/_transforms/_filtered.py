@@ -1,26 +1,25 @@
 """`filtered`: any JAX transform, on mixed trees."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax
 
 from jarp_eqx._text import short
-from jarp_eqx._transforms._cache import Cache
-from jarp_eqx._transforms._program import named
-from jarp_eqx._transforms._signature import name_of
+from jarp_eqx._transforms._cache import Cache, bound_methods
+from jarp_eqx._transforms._signature import name_of, named, parameters
 from jarp_eqx.tree._data import flatten
 from jarp_eqx.tree._diff import first_difference
-from jarp_eqx.tree._skeleton import Skeleton, WeakSkeleton, split, split_leaves
+from jarp_eqx.tree._skeleton import TRACED_TYPES, Skeleton, split, split_leaves
 
 _shared: Cache[Callable[..., Any]] = Cache()
 _ARRAY = object()  # stands for an array in the arguments
 
 
 def _is_metadata(leaf: Any) -> bool:
-    return not eqx.is_array(leaf) and not isinstance(leaf, jax.Ref)
+    return not isinstance(leaf, TRACED_TYPES)
 
 
 def _arrays_only(tree: Any) -> Any:
@@ -43,23 +42,29 @@ def _restore(original: Any, given: Any) -> Any:
     return treedef.unflatten(new if old is _ARRAY else old for old, new in pairs)
 
 
-def _hide(result: Any, anchor_ids: set[int]) -> Any:
-    """Turn metadata into leafless nodes, which pass through any transform."""
+@jax.tree_util.register_static
+class _Hidden:
+    """Metadata in a result, as a leafless node that passes through any transform."""
 
-    def hide(leaf: Any) -> Any:
-        return split(leaf)[1].weakened(anchor_ids) if _is_metadata(leaf) else leaf
+    def __init__(self, value: Any, anchor_ids: set[int]) -> None:
+        _, skeleton = split(value)
+        self.key, self.skeleton = skeleton.key(), skeleton.weakened(anchor_ids)
 
-    return jax.tree.map(hide, result)
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Hidden) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __repr__(self) -> str:
+        return f"<metadata {short(self.skeleton.fill(()))}>"
 
 
 def _reveal(result: Any) -> Any:
-    def is_hidden(node: Any) -> bool:
-        return isinstance(node, WeakSkeleton)
-
     return jax.tree.map(
-        lambda node: node.fill(()) if is_hidden(node) else node,
+        lambda node: node.skeleton.fill(()) if isinstance(node, _Hidden) else node,
         result,
-        is_leaf=is_hidden,
+        is_leaf=lambda node: isinstance(node, _Hidden),
     )
 
 
@@ -68,13 +73,18 @@ def _build(held: list[Any], skeleton: Skeleton) -> Callable[..., Any]:
     weak = skeleton.weakened(anchor_ids)
     arrays = held + [_ARRAY] * (sum(skeleton.roles.is_array) - len(held))
 
+    def hide(leaf: Any) -> Any:
+        return _Hidden(leaf, anchor_ids) if _is_metadata(leaf) else leaf
+
     def on_arrays(*args: Any, **kwargs: Any) -> Any:
         (_, fn, _, _), (own_args, own_kwargs) = weak.fill(arrays)
         args = (*map(_restore, own_args, args), *args[len(own_args) :])
         kwargs = {k: _restore(own_kwargs.get(k), v) for k, v in kwargs.items()}
-        return _hide(fn(*args, **kwargs), anchor_ids)
+        return jax.tree.map(hide, fn(*args, **kwargs))
 
     (transform, fn, options, keyword_options), _ = skeleton.fill(arrays)
+    if known := parameters(fn):  # for options that name arguments
+        on_arrays.__signature__ = inspect.Signature(known)  # pyright: ignore[reportFunctionMemberAccess]
     return transform(named(on_arrays, name_of(fn)), *options, **keyword_options)
 
 
@@ -107,11 +117,12 @@ def filtered(
         def call(*args: Any, **kwargs: Any) -> Any:
             held, _ = split(setup)
             leaves, treedef = flatten((setup, (args, kwargs)))
-            refs = [isinstance(leaf, jax.Ref) for leaf in leaves]
-            _, skeleton = split_leaves(leaves, treedef, also=refs)
+            traced = [not _is_metadata(leaf) for leaf in leaves]
+            _, skeleton = split_leaves(leaves, treedef, also=traced)
             build = functools.partial(_build, held)
             cache = own if held else _shared
-            transformed = cache.get(skeleton, tuple(map(id, held)), build)
+            tag = tuple(map(id, held))
+            transformed = cache.get(skeleton, tag, build, bound_methods([fn]))
             return _reveal(transformed(*_arrays_only(args), **_arrays_only(kwargs)))
 
         return functools.update_wrapper(call, fn, updated=())

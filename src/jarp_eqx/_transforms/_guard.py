@@ -41,7 +41,7 @@ def _opening(node: Any) -> tuple[bool, int | None, Any, int]:
         state = _raw_attribute(node, "__dict__")
         fields = dataclasses.fields(node)  # pyright: ignore[reportArgumentType]
         names = [f.name for f in fields if not f.metadata.get("static")]
-        rest = [name for name in state if name not in names]
+        rest = [name for name in state if name not in (*names, "__annotations__")]
         return True, len(state), _getter(names + rest), len(names)
     if type(node) is dict and all(type(key) is str for key in node):
         return False, len(node), _getter(sorted(node)), len(node)

@@ -65,10 +65,13 @@ class FilterJit(eqx.Module):
         return split((self.fn, by_position(self._slots, args, kwargs), kwargs))
 
     def _build(self, skeleton: Skeleton) -> Program:
-        return JitProgram(skeleton, self._options.value if self._options else {})
+        options = self._options.value if self._options else {}
+        return JitProgram(skeleton, options, may_fail=isinstance(self, FallbackJit))
 
     def _find(self, skeleton: Skeleton) -> Any:
-        return find_program(programs, skeleton, self._options, self._build)
+        return find_program(
+            programs, skeleton, (type(self), self._options), self._build
+        )
 
     def _prepare(self, args: Any, kwargs: Any) -> tuple[Any, Sequence[Any], Roles]:
         """Find a call's program and arrays, trying the last call's program first."""

@@ -8,7 +8,8 @@ import jax
 import jax.core
 
 from jarp_eqx._options import option
-from jarp_eqx._transforms._cache import Cache
+from jarp_eqx._transforms._cache import Cache, bound_methods
+from jarp_eqx._transforms._signature import named
 from jarp_eqx.tree._skeleton import Roles, Skeleton, WeakSkeleton, split
 
 Output = tuple[list[Any], WeakSkeleton]
@@ -69,21 +70,16 @@ def find_program(
     skeleton: Skeleton,
     tag: Hashable,
     build: Callable[[Skeleton], Program],
+    methods: Sequence[Any] = (),
 ) -> Program:
-    program = cache.get(skeleton, tag, build)
+    program = cache.get(skeleton, tag, build, methods)
     if program.body.has_fallback:
         if option("fallback") == "raise":  # trace anew, so that the fallback raises
-            program = cache.get(skeleton, (tag, "raise"), build)
+            program = cache.get(skeleton, (tag, "raise"), build, methods)
             program.body.has_fallback = True  # no shortcut may pick it in another mode
             return program
         note_fallback()
     return program
-
-
-def named(fn: Callable[..., Any], name: str) -> Callable[..., Any]:
-    """Set the name that JAX shows in programs, profiles and errors."""
-    fn.__name__ = fn.__qualname__ = name
-    return fn
 
 
 def _build_plain(skeleton: Skeleton) -> Program:
@@ -95,6 +91,7 @@ def _build_plain(skeleton: Skeleton) -> Program:
 _plain_programs: Cache[Program] = Cache()
 
 
-def plain_program(skeleton: Skeleton) -> Program:
+def plain_program(skeleton: Skeleton, callbacks: Sequence[Any]) -> Program:
     """The program for a call to one of our own functions, under a plain `jax.jit`."""
-    return find_program(_plain_programs, skeleton, None, _build_plain)
+    methods = bound_methods(callbacks)
+    return find_program(_plain_programs, skeleton, None, _build_plain, methods)

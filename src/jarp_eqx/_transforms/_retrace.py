@@ -20,7 +20,7 @@ _NO_DIFFERENCE = (
 )
 
 # Kept even while the option is off, so that turning it on explains the next retrace.
-_last_traces: weakref.WeakKeyDictionary[Any, tuple[WeakSkeleton, list[Any]]] = (
+last_traces: weakref.WeakKeyDictionary[Any, tuple[WeakSkeleton, list[Any]]] = (
     weakref.WeakKeyDictionary()
 )
 
@@ -30,8 +30,8 @@ def note_trace(skeleton: WeakSkeleton, arrays: Sequence[Any]) -> None:
     call = fn, _, _ = skeleton.fill(shapes)
     last = None
     with contextlib.suppress(TypeError):  # not every callable has weak references
-        last = _last_traces.get(underlying(fn))
-        _last_traces[underlying(fn)] = skeleton, shapes
+        last = last_traces.get(underlying(fn))
+        last_traces[underlying(fn)] = skeleton, shapes
     if last is None or not option("explain_retrace"):
         return
     before, after = (

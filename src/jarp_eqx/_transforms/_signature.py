@@ -3,6 +3,7 @@
 import functools
 import inspect
 import types
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -26,6 +27,12 @@ def underlying(fn: Any) -> Any:
 
 def name_of(fn: Any) -> str:
     return underlying(fn).__name__
+
+
+def named(fn: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """Set the name that JAX shows in programs, profiles and errors."""
+    fn.__name__ = fn.__qualname__ = name
+    return fn
 
 
 def parameters(fn: Any) -> list[inspect.Parameter]:

@@ -10,12 +10,11 @@ from jarp_eqx._transforms._fallback import MetadataChanged
 from jarp_eqx.tree._data import NUMBERS, abstract, flatten, is_shaped
 from jarp_eqx.tree._diff import Difference, differences
 from jarp_eqx.tree._metadata import same
-from jarp_eqx.tree._skeleton import ARRAY_TYPES, same_nodes, split_leaves
+from jarp_eqx.tree._skeleton import TRACED_TYPES, same_nodes, split_leaves
 
 _T = TypeVar("_T")
 
-_ALWAYS_TRACED = (*ARRAY_TYPES, jax.Ref)
-_TRACEABLE = (*_ALWAYS_TRACED, *NUMBERS)
+_TRACEABLE = (*TRACED_TYPES, *NUMBERS)
 
 
 def is_module(node: Any) -> bool:
@@ -27,7 +26,7 @@ def traced_mask(tree: Any) -> list[bool]:
     mask = []
     for part in flatten(tree, is_module)[0]:
         if is_module(part):
-            mask += [isinstance(leaf, _ALWAYS_TRACED) for leaf in flatten(part)[0]]
+            mask += [isinstance(leaf, TRACED_TYPES) for leaf in flatten(part)[0]]
         else:
             mask.append(isinstance(part, _TRACEABLE))
     return mask

@@ -8,9 +8,9 @@ import equinox as eqx
 import jax
 from jax.typing import ArrayLike
 
+from jarp_eqx._transforms._failed_trace import call_with_callbacks
 from jarp_eqx._transforms._fallback import as_seen_by_jax
-from jarp_eqx._transforms._program import named
-from jarp_eqx._transforms._signature import name_of
+from jarp_eqx._transforms._signature import name_of, named
 from jarp_eqx.lax._arguments import Expect, refuse, require
 from jarp_eqx.lax._boundary import Boundary, until_stable
 from jarp_eqx.lax._dispatch import dispatch
@@ -36,7 +36,9 @@ def _trace_branches(
 
             return named(lifted, name_of(branch))
 
-        result = choose(list(map(lift, branches)), inputs.hollow(operands))
+        result = call_with_callbacks(
+            lambda *fns: choose(fns, inputs.hollow(operands)), list(map(lift, branches))
+        )
         return first[0].fill(result)
 
     return until_stable(attempt)
@@ -105,6 +107,8 @@ def cond(
     require("cond() pred", pred, Expect.PREDICATE)
     require("cond() true_fun", true_fun, Expect.FUNCTION)
     require("cond() false_fun", false_fun, Expect.FUNCTION)
+    if isinstance(pred, float):  # as a float32, a tiny one would be zero
+        pred = pred != 0
     inputs = pred, _operands(operands, operand)
     return dispatch("cond", _cond, _cond_in_python, (true_fun, false_fun), inputs)
 

@@ -26,9 +26,11 @@ def dispatch(
     """
     leaves, treedef = flatten((in_jax, (settings, operands), {}))
     traced = traced_mask(operands)
-    traced[:0] = [False] * (len(leaves) - len(traced))
-    arrays, skeleton = split_leaves(leaves, treedef, traced)
-    program = plain_program(skeleton)
+    in_settings = leaves[: len(leaves) - len(traced)]
+    arrays, skeleton = split_leaves(
+        leaves, treedef, [False] * len(in_settings) + traced
+    )
+    program = plain_program(skeleton, in_settings)
 
     def compiled() -> Any:
         if is_staging():  # JAX must see constants as they are, to give its equations

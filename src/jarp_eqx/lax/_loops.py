@@ -1,5 +1,6 @@
 """`while_loop` and `fori_loop`."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,9 +10,10 @@ import jax.core
 import numpy as np
 from jax.typing import ArrayLike
 
+from jarp_eqx._tracing import Mode, checkpoint_mode
+from jarp_eqx._transforms._failed_trace import call_with_callbacks
 from jarp_eqx._transforms._fallback import as_seen_by_jax
-from jarp_eqx._transforms._program import named
-from jarp_eqx._transforms._signature import name_of
+from jarp_eqx._transforms._signature import name_of, named
 from jarp_eqx.lax._arguments import Expect, require
 from jarp_eqx.lax._boundary import Boundary, until_stable
 from jarp_eqx.lax._dispatch import dispatch
@@ -20,7 +22,7 @@ _T = TypeVar("_T")
 
 
 def _trace_loop(
-    loop: Callable[[Boundary, Callable[..., Any], Any], Any], body_fun: Any, init: Any
+    loop: Callable[..., Any], init: Any, body_fun: Any, *cond_funs: Any
 ) -> Any:
     def attempt(promoted: set[int]) -> Any:
         boundary = Boundary(init, promoted)
@@ -29,8 +31,12 @@ def _trace_loop(
             carry = body_fun(*args[:-1], boundary.fill(args[-1]))
             return boundary.cross(carry, "iterations", fixed_shapes=True)
 
-        lifted = named(body, name_of(body_fun))
-        return boundary.fill(loop(boundary, lifted, boundary.hollow(init)))
+        def lift(cond_fun: Any) -> Callable[..., Any]:
+            return lambda carry: _holds(cond_fun, boundary.fill(carry))
+
+        callbacks = [named(body, name_of(body_fun)), *map(lift, cond_funs)]
+        start = functools.partial(loop, boundary.hollow(init))
+        return boundary.fill(call_with_callbacks(start, callbacks))
 
     return until_stable(attempt)
 
@@ -41,17 +47,21 @@ def _holds(cond_fun: Any, carry: Any) -> Any:
     return pred
 
 
+def _loop_while(init: Any, body: Any, cond: Any) -> Any:
+    if checkpoint_mode.value == Mode():
+        return jax.lax.while_loop(cond, body, init)
+
+    # JAX miscounts a batched loop whose condition has effects, so the body tests it.
+    def step(state: Any) -> Any:
+        carry = body(state[1])
+        return cond(carry), carry
+
+    return jax.lax.while_loop(lambda state: state[0], step, (cond(init), init))[1]
+
+
 def _while_loop(callbacks: Any, init: Any) -> Any:
     cond_fun, body_fun = callbacks
-
-    def loop(boundary: Boundary, body: Any, init: Any) -> Any:
-        return jax.lax.while_loop(
-            lambda carry: _holds(cond_fun, boundary.fill(carry)),
-            named(lambda carry: body(carry), body.__name__),
-            init,
-        )
-
-    return _trace_loop(loop, body_fun, init)
+    return _trace_loop(_loop_while, init, body_fun, cond_fun)
 
 
 def _while_loop_in_python(callbacks: Any, carry: Any) -> Any:
@@ -91,10 +101,10 @@ def _fori_loop(settings: Any, init: Any) -> Any:
     body_fun, bounds, unroll = settings
     lower, upper = (x if dtype is None else np.array(x, dtype) for x, dtype in bounds)
 
-    def loop(_: Boundary, body: Any, init: Any) -> Any:
+    def loop(init: Any, body: Any) -> Any:
         return jax.lax.fori_loop(lower, upper, body, init, unroll=unroll)
 
-    return _trace_loop(loop, body_fun, init)
+    return _trace_loop(loop, init, body_fun)
 
 
 def _fori_loop_in_python(settings: Any, carry: Any) -> Any:

@@ -11,9 +11,9 @@ import jax.core
 import jax.numpy as jnp
 
 from jarp_eqx._text import described
+from jarp_eqx._transforms._failed_trace import call_with_callbacks
 from jarp_eqx._transforms._fallback import as_seen_by_jax
-from jarp_eqx._transforms._program import named
-from jarp_eqx._transforms._signature import name_of
+from jarp_eqx._transforms._signature import name_of, named
 from jarp_eqx.lax._arguments import Expect, require
 from jarp_eqx.lax._boundary import Boundary, until_stable
 from jarp_eqx.lax._dispatch import dispatch
@@ -45,8 +45,10 @@ def _scan(settings: Any, operands: Any) -> Any:
             new = carries.cross(new, "iterations", fixed_shapes=True)
             return new, outputs[-1].hollow(y)
 
-        carry, ys = jax.lax.scan(
-            named(step, name_of(f)), carries.hollow(init), inputs.hollow(xs), **options
+        hollow = carries.hollow(init), inputs.hollow(xs)
+        carry, ys = call_with_callbacks(
+            lambda step: jax.lax.scan(step, *hollow, **options),
+            [named(step, name_of(f))],
         )
         return carries.fill(carry), outputs[-1].fill(ys)
 
@@ -55,6 +57,8 @@ def _scan(settings: Any, operands: Any) -> Any:
 
 def _map(settings: Any, xs: Any) -> Any:
     f, batch_size = settings
+    if batch_size is None:
+        return _as_scan(_scan, f, xs)
     inputs, outputs = Boundary(xs), []
 
     def step(x: Any) -> Any:
@@ -104,13 +108,16 @@ def _scan_in_python(settings: Any, operands: Any) -> Any:
     return carry, stack(ys, unchanged_numbers((f, xs, init), (f, xs, carry)))
 
 
-def _without_carry(f: Callable[[Any], Any], carry: None, x: Any) -> tuple[None, Any]:
+def _without_carry(f: Callable[[Any], Any], carry: Any, x: Any) -> tuple[Any, Any]:
     return carry, f(x)
 
 
+def _as_scan(scan: Callable[[Any, Any], Any], f: Any, xs: Any) -> Any:
+    return scan((eqx.Partial(_without_carry, f), {}), ((), xs))[1]
+
+
 def _map_in_python(settings: Any, xs: Any) -> Any:
-    step = eqx.Partial(_without_carry, settings[0])
-    return _scan_in_python((step, {}), (None, xs))[1]
+    return _as_scan(_scan_in_python, settings[0], xs)
 
 
 def _static(count: Any) -> Any:

@@ -10,10 +10,9 @@ import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 
-from jarp_eqx._tracing import equations
+from jarp_eqx._tracing import checkpoint_mode, equations
 from jarp_eqx.trace._checkpoint_primitive import checkpoint_p
-from jarp_eqx.trace._host import mode
-from jarp_eqx.trace._injector import Injector
+from jarp_eqx.trace._injector import Injector, uncountable
 from jarp_eqx.trace._interpreter import Interpreter, interpreting
 
 
@@ -78,13 +77,12 @@ def building_in(injector: Injector) -> Iterator[None]:
             if wanted and primitive.name == "scan" and params["length"]:
                 return _unroll(primitive, operands, params)
         if wanted and primitive.name != "scan":
-            raise RuntimeError(
-                "inject inside a traced function cannot count the runs of checkpoint "
-                f"{wanted[0].key!r}, which is inside `{primitive.name}`. Put the block "
-                "outside every transform, or inside that branch or loop body."
-            )
+            raise uncountable(wanted[0].key, primitive.name)
         return trace.forward(primitive, operands, params)
 
-    outer = mode.value
-    with mode(outer._replace(builds_in=True)), interpreting(handle):
+    outer = checkpoint_mode.value
+    with (
+        checkpoint_mode(outer._replace(builds_in=True)),
+        interpreting(handle, injector.hiding),
+    ):
         yield

@@ -1,5 +1,6 @@
 """`checkpoint`, and the blocks that read or replace it: `collect` and `inject`."""
 
+import threading
 import warnings
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -9,16 +10,24 @@ import jax.core
 import jax.numpy as jnp
 
 from jarp_eqx._text import described
-from jarp_eqx._tracing import is_tracing
+from jarp_eqx._tracing import Mode, checkpoint_mode, is_tracing
 from jarp_eqx.trace._blocks import block
-from jarp_eqx.trace._host import Collector, Mode, listening, mode
-from jarp_eqx.trace._injector import Injector
+from jarp_eqx.trace._host import Collector, listening
+from jarp_eqx.trace._injector import Injector, uncountable
 from jarp_eqx.trace._site import Site, unwrap_key, wrap_key
-from jarp_eqx.tree._data import NUMBERS, abstract
+from jarp_eqx.tree._data import abstract, from_numpy
 from jarp_eqx.tree._metadata import is_hashable
-from jarp_eqx.tree._partition import partition_with
+from jarp_eqx.tree._partition import partition, partition_with
 
 _T = TypeVar("_T")
+
+
+class _Open(threading.local):
+    def __init__(self) -> None:
+        self.injectors: list[Injector] = []
+
+
+_open = _Open()
 
 
 def _require_hashable(name: str, value: Any) -> None:
@@ -50,6 +59,23 @@ def _pass_through(
     return list(map(wrap_key, chosen, site.types))
 
 
+def _site_of(
+    value: Any, key: Hashable, collection: Hashable, may_inject: bool
+) -> tuple[Site, list[Any]]:
+    arrays, static = partition(value)
+    site = Site(key, collection, static.skeleton, ())
+    # A number is metadata, which a program cannot replace, so a lone one is traced.
+    # But an int or a bool may steer Python, and stays as it is unless it is wanted.
+    if may_inject and (
+        isinstance(value, float | complex)
+        or (isinstance(value, int) and any(i.wants(site) for i in _open.injectors))
+    ):
+        arrays, static = partition_with(value, lambda _: [True])
+    arrays = [from_numpy(array, f"checkpoint {key!r}") for array in arrays]
+    types = [abstract(jax.typeof(array)) for array in arrays]
+    return Site(key, collection, static.skeleton, types), arrays
+
+
 def checkpoint(value: _T, *, key: Hashable, collection: Hashable = None) -> _T:
     """Mark a value that [`collect`][jarp_eqx.trace.collect] can read, and return it.
 
@@ -67,19 +93,19 @@ def checkpoint(value: _T, *, key: Hashable, collection: Hashable = None) -> _T:
     """
     _require_hashable("key", key)
     _require_hashable("collection", collection)
-    slot, injects, builds_in = now = mode.value
+    slot, injects, builds_in = now = checkpoint_mode.value
     if now == Mode():
         return value
-    # A number is metadata, which a program could not replace; alone, it is traced.
-    is_number = (injects or builds_in) and issubclass(type(value), NUMBERS)
-    given, static = partition_with(value, lambda leaves: [is_number] * len(leaves))
-    types = [abstract(jax.typeof(array)) for array in given]
-    site, arrays = Site(key, collection, static.skeleton, types), given
+    site, given = _site_of(value, key, collection, may_inject=injects or builds_in)
+    arrays = given
+    for injector in _open.injectors:
+        if injector.hidden_in and injector.has_more(site):
+            raise uncountable(key, injector.hidden_in)
     if builds_in:
         arrays = _pass_through(arrays, site, None, answers=True)
     if slot is not None:
         arrays = _pass_through(arrays, site, slot, answers=injects)
-    return value if arrays is given else static.skeleton.fill(arrays)
+    return value if arrays is given else site.skeleton.fill(arrays)
 
 
 @block
@@ -158,8 +184,12 @@ def inject(
         active = building_in(injector)
     else:
         active = listening(injector)
-    with active:
-        yield
+    _open.injectors.append(injector)
+    try:
+        with active:
+            yield
+    finally:
+        _open.injectors.remove(injector)
     injector.raise_error()
     if unmatched := injector.unmatched():
         warnings.warn(

@@ -94,4 +94,6 @@ def _batch(
 
 mlir.register_lowering(checkpoint_p, _lower)
 ad.primitive_jvps[checkpoint_p] = _jvp
+# A solver transposes its linear operator; the transpose is no run of the checkpoint.
+ad.primitive_transposes[checkpoint_p] = lambda _, *arrays, **__: [None] * len(arrays)
 batching.fancy_primitive_batchers[checkpoint_p] = _batch

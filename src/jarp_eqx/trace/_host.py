@@ -4,26 +4,15 @@ import contextlib
 import itertools
 import threading
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.core
 import numpy as np
 
+from jarp_eqx._tracing import checkpoint_mode
 from jarp_eqx.trace._injector import Injector
 from jarp_eqx.trace._site import Site, wrap_key
-
-
-class Mode(NamedTuple):
-    """All that a trace may depend on. It is small, so that later blocks reuse it."""
-
-    slot: int | None = None  # where the host finds this thread's blocks
-    injects: bool = False  # whether the host may answer with other values
-    builds_in: bool = False  # whether an `inject` inside a trace is looking
-
-
-# It is made at import, because a new context invalidates every compiled function.
-mode = jax.make_user_context(Mode())
 
 
 class Collector:
@@ -49,7 +38,7 @@ _lock = threading.Lock()
 @contextlib.contextmanager
 def listening(listener: Collector | Injector) -> Iterator[None]:
     """Let a block see the checkpoints that this thread runs."""
-    outer = mode.value
+    outer = checkpoint_mode.value
     slot = outer.slot
     if slot is None:
         with _lock:
@@ -60,7 +49,7 @@ def listening(listener: Collector | Injector) -> Iterator[None]:
     _slots[slot].append(listener)
     injects = outer.injects or isinstance(listener, Injector)
     try:
-        with mode(outer._replace(slot=slot, injects=injects)):
+        with checkpoint_mode(outer._replace(slot=slot, injects=injects)):
             yield
     finally:
         try:

@@ -1,6 +1,7 @@
 """The values of one `inject` block, and whether each fits its checkpoint."""
 
-from collections.abc import Hashable, Mapping, Sequence
+import contextlib
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -43,7 +44,8 @@ def _cast(leaf: Any, like: Any, given: Any) -> Any:
     if is_key(like) or is_key(given):
         return leaf if given.dtype == like.dtype else None
     if isinstance(leaf, jax.core.Tracer):
-        fits = np.can_cast(leaf.dtype, like.dtype, "same_kind")
+        rule = "same_kind" if jnp.issubdtype(like.dtype, jnp.inexact) else "safe"
+        fits = np.can_cast(leaf.dtype, like.dtype, rule)
         return leaf.astype(like.dtype) if fits else None
     leaf = np.asarray(leaf)
     if not is_numeric(leaf.dtype) or (
@@ -59,6 +61,14 @@ def _cast(leaf: Any, like: Any, given: Any) -> Any:
     )
 
 
+def uncountable(key: Hashable, place: str) -> RuntimeError:
+    return RuntimeError(
+        f"inject inside a traced function cannot count the runs of checkpoint {key!r}, "
+        f"which is inside `{place}`. Put the block outside every transform, or inside "
+        "that function."
+    )
+
+
 class Injector:
     def __init__(
         self, collection: Hashable, values: Mapping[Any, Sequence[Any]]
@@ -69,12 +79,22 @@ class Injector:
         }
         self._counts = dict.fromkeys(values, 0)
         self.error: Exception | None = None
+        self.hidden_in: str | None = None
 
     def wants(self, site: Site) -> bool:
         return site.is_in(self.collection) and site.key in self._values
 
     def has_more(self, site: Site) -> bool:
         return self.wants(site) and self._counts[site.key] < len(self._values[site.key])
+
+    @contextlib.contextmanager
+    def hiding(self, place: str) -> Iterator[None]:
+        """Mark code in a trace whose checkpoints this block cannot get to see."""
+        outer, self.hidden_in = self.hidden_in, place
+        try:
+            yield
+        finally:
+            self.hidden_in = outer
 
     def raise_error(self) -> None:
         error, self.error = self.error, None

@@ -12,16 +12,18 @@ from jarp_eqx._tracing import current_trace
 
 # Takes a primitive, its operands and its parameters; may bind it, or anything else.
 Handler = Callable[["Interpreter", Any, Sequence[Any], dict[str, Any]], Any]
+# Wraps each call that goes past the handler, such as a function with a custom rule.
+Unseen = Callable[[str], contextlib.AbstractContextManager[Any]]
 
 
 class Interpreter(jax.core.Trace):
     """A trace with no tracers of its own. `_tracing` knows it by this name."""
 
-    def __init__(self, handler: Handler) -> None:
+    def __init__(self, handler: Handler, unseen: Unseen) -> None:
         super().__init__()
         self.parent_trace = current_trace()
         self.requires_low = self.parent_trace.requires_low
-        self._handler = handler
+        self._handler, self.unseen = handler, unseen
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.parent_trace, name)
@@ -35,7 +37,11 @@ class Interpreter(jax.core.Trace):
 
 
 def _forwarder(name: str) -> Callable[..., Any]:
-    return lambda self, *args, **kw: getattr(self.parent_trace, name)(*args, **kw)
+    def forward(self: Interpreter, *args: Any, **kwargs: Any) -> Any:
+        with self.unseen(name.removeprefix("process_")):
+            return getattr(self.parent_trace, name)(*args, **kwargs)
+
+    return forward
 
 
 # Which other methods a trace has differs between versions of JAX.
@@ -48,6 +54,8 @@ for _name in vars(jax.core.Trace):
 
 
 @contextlib.contextmanager
-def interpreting(handler: Handler) -> Iterator[None]:
-    with jax.extend.core.set_current_trace(Interpreter(handler)):
+def interpreting(
+    handler: Handler, unseen: Unseen = contextlib.nullcontext
+) -> Iterator[None]:
+    with jax.extend.core.set_current_trace(Interpreter(handler, unseen)):
         yield

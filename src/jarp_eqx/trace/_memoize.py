@@ -11,7 +11,7 @@ from jarp_eqx.trace._blocks import block
 from jarp_eqx.tree._metadata import fingerprint
 
 # They have no effect to show for it, yet each call gives something new.
-_NEVER_MERGED = {"rng_uniform", "empty", "empty2", "empty_ref", "new_ref"}
+_NEVER_MERGED = {"copy", "rng_uniform", "empty", "empty2", "empty_ref", "new_ref"}
 
 
 def _operand_key(operand: Any) -> Hashable | None:
@@ -65,7 +65,8 @@ def memoize() -> Iterator[None]:
 
     def handle(trace: Any, primitive: Any, operands: Any, params: Any) -> Any:
         keys = tuple(map(_operand_key, operands))
-        key = primitive, keys, fingerprint(params)
+        device = jax.config.jax_default_device  # pyright: ignore[reportAttributeAccessIssue]
+        key = primitive, keys, fingerprint(params), device
         if key in memo:
             result, _ = memo[key]
             if not any(map(_is_deleted, jax.tree.leaves(result))):

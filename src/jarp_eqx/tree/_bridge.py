@@ -1,15 +1,16 @@
 """Teach optree the node types that JAX knows, each when it is first seen."""
 
 import collections
+import itertools
 import threading
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import optree
-from jax.tree_util import is_tree_node
+from jax.tree_util import is_tree_node, tree_flatten
 
-from jarp_eqx.tree._data import TOO_DEEP, PyTreeDef, flatten
+from jarp_eqx.tree._data import TOO_DEEP, PyTreeDef
 
 _NAMESPACE = "jarp_eqx"
 _UNORDERED = (dict, collections.defaultdict)
@@ -18,7 +19,8 @@ _lock = threading.Lock()
 
 
 def _flatten_node(node: Any) -> tuple[list[Any], PyTreeDef]:
-    return flatten(node, lambda child: child is not node)
+    is_child = itertools.count()  # 0 for the node itself
+    return tree_flatten(node, lambda _: next(is_child) > 0)
 
 
 def _unflatten_node(one_level: PyTreeDef, children: Any) -> Any:

@@ -21,16 +21,35 @@ TOO_DEEP = (
 )
 
 
+_PROBE_EVERY = 64
+_PROBE: Any = functools.reduce(lambda inner, _: [inner], range(_PROBE_EVERY + 16), None)
+
+
 def flatten(
     tree: Any, is_leaf: Callable[[Any], bool] | None = None
 ) -> tuple[list[Any], PyTreeDef]:
-    """Flatten as JAX does, which by itself reports a cycle as a `SystemError`."""
-    try:
-        return default_registry.flatten(tree, is_leaf)
-    except SystemError as error:
-        if isinstance(error.__cause__, RecursionError):
-            raise RecursionError(TOO_DEEP) from None
-        raise
+    """Flatten as JAX does, but stop short of the recursion limit.
+
+    If JAX meets that limit inside a module, it never gives the stack back, and every
+    later call in the process fails. Meeting it in nested lists is harmless, so now
+    and then we flatten some, to see whether there is room.
+    """
+    nodes, too_deep = 0, False
+
+    def stop(node: Any) -> bool:
+        nonlocal nodes, too_deep
+        nodes += 1
+        if not nodes % _PROBE_EVERY and not too_deep:
+            try:
+                default_registry.flatten(_PROBE)
+            except (RecursionError, SystemError):
+                too_deep = True
+        return too_deep or (is_leaf is not None and is_leaf(node))
+
+    flat = default_registry.flatten(tree, stop)
+    if too_deep:
+        raise RecursionError(TOO_DEEP)
+    return flat
 
 
 def is_shaped(value: Any) -> bool:
@@ -108,6 +127,12 @@ def to_host_array(value: Any, subject: str) -> np.ndarray:
                 "Enable 64-bit types with jax.config.update('jax_enable_x64', True)."
             )
     return array
+
+
+def from_numpy(leaf: Any, subject: str = "a NumPy array") -> Any:
+    """Apply `to_host_array` to a NumPy value, and leave any other as it is."""
+    is_numpy = isinstance(leaf, np.ndarray | np.generic)
+    return to_host_array(leaf, subject) if is_numpy else leaf
 
 
 def abstract(array: Any) -> jax.ShapeDtypeStruct:

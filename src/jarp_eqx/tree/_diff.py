@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from jarp_eqx._text import short
 from jarp_eqx.tree._data import abstract, flatten, is_shaped
-from jarp_eqx.tree._metadata import fingerprint, same
+from jarp_eqx.tree._metadata import fingerprint, has_parts, named_parts, same
 from jarp_eqx.tree._walk import StaticValue, children, join, shown, unwrap
 
 
@@ -25,12 +25,12 @@ class Difference(NamedTuple):
         text = f"{shown(self.path)}: {self.kind} differs, {left} vs {right}"
         if left != right:
             return text
-        if type(self.left) is not type(self.right) and not callable(self.right):
+        if callable(self.right) or type(self.right).__eq__ is object.__eq__:
+            advice = "so create it once and reuse it"
+            return f"{text}; they look alike but are different objects, {advice}"
+        if type(self.left) is not type(self.right):
             return f"{text} ({type(self.left).__name__} vs {type(self.right).__name__})"
-        return (
-            f"{text}; they look alike but are different objects, "
-            "so create it once and reuse it"
-        )
+        return f"{text}, in a part that is not shown"
 
 
 def _outline(node: Any) -> str:
@@ -52,6 +52,18 @@ def _same_layout(a: Any, b: Any, in_a: dict[Any, Any], in_b: dict[Any, Any]) -> 
     )
 
 
+def _metadata_differences(path: str, a: Any, b: Any) -> Iterator[Difference]:
+    inside = []
+    if type(a) is type(b) and has_parts(type(a)):
+        in_a, in_b = named_parts(a), named_parts(b)
+        if same(list(in_a), list(in_b)):
+            inside = [k for k in in_a if k in in_b and not same(in_a[k], in_b[k])]
+        for key in inside:
+            yield from _metadata_differences(join(path, key), in_a[key], in_b[key])
+    if not inside:
+        yield Difference(path, "metadata", a, b)
+
+
 def _leaf_differences(path: str, a: Any, b: Any) -> Iterator[Difference]:
     if is_shaped(a) and is_shaped(b):
         a, b = abstract(a), abstract(b)
@@ -62,7 +74,7 @@ def _leaf_differences(path: str, a: Any, b: Any) -> Iterator[Difference]:
         if a.weak_type != b.weak_type:
             yield Difference(path, "weak type", a.weak_type, b.weak_type)
     elif not same(unwrap(a), unwrap(b)):
-        yield Difference(path, "metadata", unwrap(a), unwrap(b))
+        yield from _metadata_differences(path, unwrap(a), unwrap(b))
     elif isinstance(a, StaticValue) != isinstance(b, StaticValue):
         yield Difference(path, "structure", unwrap(a), unwrap(b))
 

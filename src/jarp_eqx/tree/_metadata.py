@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import functools
+import inspect
 import pkgutil
 import sys
 import types
@@ -16,24 +18,55 @@ EXACT_TYPES = frozenset({str, int, bool, bytes, type(None)})
 _CONTAINERS = (tuple, list, dict, set, frozenset, slice)
 
 
+def is_generated(method: Any) -> bool:
+    """Whether `dataclasses` wrote this method."""
+    code = (
+        getattr(inspect.unwrap(method), "__code__", None) if callable(method) else None
+    )
+    return isinstance(code, types.CodeType) and code.co_qualname.startswith(
+        "__create_fn"
+    )
+
+
+@functools.lru_cache(maxsize=1024)
 def has_parts(cls: type) -> bool:
     """Whether values of this type are compared by what they hold."""
-    if issubclass(cls, _CONTAINERS):
+    if issubclass(cls, eqx.Module):
         return True
-    if not dataclasses.is_dataclass(cls) or cls.__eq__ is object.__eq__:
+    if not issubclass(cls, _CONTAINERS) and not dataclasses.is_dataclass(cls):
         return False
-    frozen = cls.__dataclass_params__.frozen  # pyright: ignore[reportAttributeAccessIssue]
-    return frozen or cls.__hash__ is None or issubclass(cls, eqx.Module)
+    if cls.__hash__ is None or is_generated(cls.__eq__):
+        return True
+    return any(cls.__eq__ is base.__eq__ for base in _CONTAINERS)  # else it has its own
+
+
+def named_parts(value: Any) -> dict[Any, Any]:
+    """The parts of a dict, a sequence or a dataclass, by key, index or name."""
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, tuple | list):
+        return dict(enumerate(value))
+    if not dataclasses.is_dataclass(value):
+        return {}
+    is_module = isinstance(value, eqx.Module)  # whose `==` takes in every field
+    names = (f.name for f in dataclasses.fields(value) if f.compare or is_module)
+    return {name: getattr(value, name, ...) for name in names}
 
 
 def _parts(value: Any) -> Iterable[Any]:
     if isinstance(value, dict):  # in order, since code that iterates can tell
-        return [part for item in value.items() for part in item]
+        return [getattr(value, "default_factory", None), *value, *value.values()]
     if isinstance(value, slice):
         return value.start, value.stop, value.step
     if isinstance(value, tuple | list | set | frozenset):
         return value
-    return [getattr(value, f.name, ...) for f in dataclasses.fields(value) if f.compare]
+    return named_parts(value).values()
+
+
+def _is_mutable(cls: Any) -> bool:
+    if dataclasses.is_dataclass(cls) and not issubclass(cls, eqx.Module):  # pyright: ignore[reportArgumentType]
+        return not cls.__dataclass_params__.frozen  # pyright: ignore[reportAttributeAccessIssue]
+    return cls.__hash__ is None
 
 
 def atoms(value: Any) -> Iterator[Any]:
@@ -51,6 +84,11 @@ def is_hashable(value: Any) -> bool:
     except TypeError:
         return False
     return True
+
+
+def is_trackable(value: Any) -> bool:
+    """Whether a change to this metadata would show in its fingerprint."""
+    return all(map(is_hashable, atoms(value)))
 
 
 class _Unhashable:
@@ -98,7 +136,7 @@ def detach(value: Any) -> Any:
 
     def can_change(part: Any) -> bool:
         inner = [can_change(p) for p in _parts(part)] if has_parts(type(part)) else None
-        if inner is not None and (any(inner) or type(part).__hash__ is None):
+        if inner is not None and (any(inner) or _is_mutable(type(part))):
             return True
         shared[id(part)] = part
         return False
@@ -118,6 +156,10 @@ def picklable(value: Any) -> Any:
     """Stand in for functions such as `jax.nn.relu`, which pickle cannot find."""
     if type(value) in (tuple, list):
         return type(value)(map(picklable, value))
+    if type(value) is dict:
+        return {key: picklable(item) for key, item in value.items()}
+    if isinstance(value, eqx.Module):
+        return jax.tree.map(picklable, value)
     home = getattr(value, "__module__", None)
     if callable(value) and isinstance(home, str) and not isinstance(value, type):
         for module in ("jax.nn", "jax.numpy", "jax.lax", "jax.scipy.special", home):

@@ -9,7 +9,7 @@ import jax
 
 from jarp_eqx._text import short
 from jarp_eqx.tree._bridge import flatten_in_order
-from jarp_eqx.tree._metadata import picklable
+from jarp_eqx.tree._metadata import is_trackable, picklable
 from jarp_eqx.tree._skeleton import Skeleton, node_key, split, split_leaves
 
 
@@ -24,7 +24,7 @@ class Static:
 
     def __init__(self, skeleton: Skeleton, dict_keys: list[Any]) -> None:
         self.skeleton = skeleton.snapshot()
-        self.dict_keys = dict_keys
+        self.dict_keys = tuple(dict_keys)
 
     @functools.cached_property
     def num_arrays(self) -> int:
@@ -43,6 +43,12 @@ class Static:
     @functools.cached_property
     def _hash(self) -> int:
         return hash(self._key)
+
+    @functools.cached_property
+    def for_jit(self) -> tuple[Any, ...]:
+        """What `==` lets pass, but a compiled program could tell apart."""
+        may_have_changed = not is_trackable(self.skeleton.metadata())
+        return self.dict_keys, object() if may_have_changed else None
 
     def __hash__(self) -> int:
         return self._hash
@@ -63,9 +69,8 @@ class Static:
         return load, (self.skeleton.treedef.unflatten(map(picklable, leaves)),)
 
 
-# As dicts are, two halves are equal in any key order; but jit must not confuse them.
 jax.tree_util.register_pytree_node(
-    Static, lambda static: ((), (static, static.dict_keys)), lambda data, _: data[0]
+    Static, lambda static: ((), (static, static.for_jit)), lambda data, _: data[0]
 )
 
 

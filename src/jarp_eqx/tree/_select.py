@@ -7,7 +7,8 @@ import equinox as eqx
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jarp_eqx.tree._data import flatten
+from jarp_eqx.tree._bridge import flatten_in_order
+from jarp_eqx.tree._data import flatten, from_numpy
 from jarp_eqx.tree._diff import Difference, first_difference
 from jarp_eqx.tree._metadata import same
 from jarp_eqx.tree._skeleton import same_nodes
@@ -26,9 +27,9 @@ def _choose(conds: Sequence[ArrayLike], trees: Sequence[Any]) -> Any:
 
     def choose(index: int, leaves: Sequence[Any]) -> Any:
         if any(map(eqx.is_array, leaves)) and all(map(eqx.is_array_like, leaves)):
-            result = leaves[-1]
             try:
-                for cond, leaf in reversed(list(zip(conds, leaves, strict=False))):
+                *leaves, result = map(from_numpy, leaves)
+                for cond, leaf in reversed(list(zip(conds, leaves, strict=True))):
                     result = jnp.where(cond, leaf, result)
             except (TypeError, ValueError) as error:
                 error.add_note(f"At {shown(leaf_paths(trees[0])[index])}.")
@@ -42,7 +43,8 @@ def _choose(conds: Sequence[ArrayLike], trees: Sequence[Any]) -> Any:
         return leaves[0]
 
     columns = enumerate(zip(*rows, strict=True))
-    return treedefs[0].unflatten([choose(*column) for column in columns])
+    _, in_order, _ = flatten_in_order(trees[0])
+    return in_order.unflatten([choose(*column) for column in columns])
 
 
 def where(cond: ArrayLike, x: _T, y: _T, /) -> _T:

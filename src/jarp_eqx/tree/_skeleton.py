@@ -17,6 +17,7 @@ from jarp_eqx.tree._data import PyTreeDef, flatten
 from jarp_eqx.tree._metadata import EXACT_TYPES, Box, detach, fingerprint, has_parts
 
 ARRAY_TYPES = (jax.Array, jax.core.Tracer, np.ndarray, np.generic)
+TRACED_TYPES = (*ARRAY_TYPES, jax.Ref)  # what JAX's own transforms always trace
 
 
 def _compares_by_identity(cls: type) -> bool:
@@ -177,6 +178,11 @@ class Freed:
 
     def __repr__(self) -> str:
         return self.look
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise ReferenceError(
+            f"JAX called {self.look} after it was freed. Keep it in a variable."
+        )
 
 
 class _Weak:
