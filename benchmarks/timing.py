@@ -1,5 +1,6 @@
 """Time contenders side by side, and report each as a ratio with its target."""
 
+import os
 import statistics
 import subprocess
 import sys
@@ -39,8 +40,12 @@ def cold(setup, *statements):
             statement,
             "print(time.perf_counter() - t)",
         ]
+    # Let Python cache bytecode, as it does for an installed package.
+    environment = {
+        k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"
+    }
     output = subprocess.check_output(
-        [sys.executable, "-c", "\n".join(lines)], text=True
+        [sys.executable, "-c", "\n".join(lines)], text=True, env=environment
     )
     return list(map(float, output.split()))
 

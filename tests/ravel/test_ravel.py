@@ -111,6 +111,13 @@ def test_keys_and_other_arrays_stay_in_the_structure():
         assert_same(round_trip(tree, **options), tree)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int4", "bool"])
+def test_entries_are_in_row_major_order_whatever_the_memory_layout(dtype):
+    square = np.array([[0, 1], [0, 0]]).astype(jnp.dtype(dtype))
+    for leaf in (square.T, jnp.asarray(square).T):
+        assert jarp.ravel([leaf])[0].tolist() == [0, 0, 1, 0]
+
+
 def test_numpy_arrays_go_in():
     assert jarp.ravel({"a": jnp.array(1.0), "k": np.array(1.0)})[1].size == 2
 

@@ -29,8 +29,6 @@ def _nearest_integer(xp: Any, x: Any, dtype: Any) -> Any:
 
 
 def _cast(xp: Any, x: Any, dtype: Any) -> Any:
-    if x.dtype == dtype:
-        return x
     if is_complex(dtype):
         return x.astype(dtype)
     if is_complex(x.dtype):
@@ -56,13 +54,16 @@ def _overridden(own: Any, override: Any) -> Any:
 def _cut(xp: Any, flat: Any, plan: Plan, override: Any) -> list[Any]:
     batch, leaves = flat.shape[:-1], []
     if xp is np:
-        pieces = [flat[..., part] for part in plan.slices()]
+        pieces = [flat[..., part] if batch else flat[part] for part in plan.slices]
     else:  # one split has one gradient, where slices would each pad a whole vector
         pieces = jax.lax.split(flat, plan.sizes, axis=len(batch)) if plan.sizes else []
     rows = zip(pieces, plan.shapes, plan.dtypes, plan.is_split, strict=True)
     for piece, shape, own, is_split in rows:
         dtype = own if override is None else _overridden(own, override)
-        piece = _complex(xp, piece, dtype) if is_split else _cast(xp, piece, dtype)
+        if is_split:
+            piece = _complex(xp, piece, dtype)
+        elif dtype != flat.dtype:
+            piece = _cast(xp, piece, dtype)
         leaves.append(piece.reshape(batch + shape))
     return leaves
 

@@ -1,6 +1,8 @@
 """Join leaves into the flat vector, refusing integers that it cannot hold."""
 
+import contextlib
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -52,9 +54,6 @@ class _WrongKind(Exception):
 
 
 def _join(xp: Any, leaves: Sequence[Any], plan: Plan, batch: Shape) -> tuple[Any, Any]:
-    is_plain = xp is np and not batch and not plan.split_complex
-    if is_plain and {leaf.dtype for leaf in leaves} == {plan.dtype}:
-        return np.concatenate(leaves, axis=None), None
     pieces, losses = [], []
     for leaf, size, is_split in zip(leaves, plan.sizes, plan.is_split, strict=True):
         if (
@@ -76,6 +75,15 @@ def _join(xp: Any, leaves: Sequence[Any], plan: Plan, batch: Shape) -> tuple[Any
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _join_compiled(plan: Plan, batch: Shape, *leaves: Any) -> tuple[Any, Any]:
     return _join(jnp, list(map(replicated, leaves)), plan, batch)
+
+
+def _join_on_host(leaves: Sequence[Any], plan: Plan, batch: Shape) -> tuple[Any, Any]:
+    dtypes = set(map(operator.attrgetter("dtype"), leaves))
+    if not batch and not plan.split_complex and dtypes == {plan.dtype}:
+        with contextlib.suppress(BufferError, TypeError):  # not all are plain buffers
+            return np.frombuffer(b"".join(leaves), plan.dtype), None
+    with np.errstate(over="ignore"):
+        return _join(np, list(map(np.asarray, leaves)), plan, batch)
 
 
 def from_host(leaves: list[Any], path_of: Callable[[int], str]) -> list[Any]:
@@ -102,8 +110,7 @@ def join(
     on_host, target = host_target(leaves, len(leaves))
     try:
         if on_host:
-            with np.errstate(over="ignore"):
-                flat, losses = _join(np, list(map(np.asarray, leaves)), plan, batch)
+            flat, losses = _join_on_host(leaves, plan, batch)
             flat = jax.device_put(flat, target)
         else:
             flat, losses = _join_compiled(plan, batch, *leaves)

@@ -1,6 +1,7 @@
 """Where the vector is joined and cut: in a compiled program, or on the host."""
 
 import collections
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -27,8 +28,9 @@ def host_target(arrays: Sequence[Any], num_leaves: int) -> tuple[bool, Any]:
         return False, None
     if np.ndarray in kinds:
         arrays = [array for array in arrays if type(array) is not np.ndarray]
-    shardings = set(map(operator.attrgetter("sharding"), arrays))
-    devices = {device for sharding in shardings for device in sharding.device_set}
+    shardings = list(map(operator.attrgetter("sharding"), arrays))
+    distinct = dict(zip(map(id, shardings), shardings, strict=True))  # hashing is slow
+    devices = {device for each in distinct.values() for device in each.device_set}
     if len(devices) > 1 or any(device.platform != "cpu" for device in devices):
         return False, None
     is_bound = any(map(operator.attrgetter("committed"), arrays))
@@ -55,15 +57,17 @@ def to_device(arrays: Sequence[np.ndarray], device: Any) -> list[jax.Array]:
         if array.size <= _SMALL:
             alike[array.shape, array.dtype].append(index)
     commonest = sorted(alike.values(), key=len)[-_BATCHED_TYPES:]
-    moved: dict[int, Any] = {}
+    moved: list[Any] = [None] * len(arrays)
     for indices in (indices for indices in commonest if len(indices) >= _BATCH):
         padded = indices + indices[: -len(indices) % _BATCH]
         stacked = np.array([arrays[index] for index in padded])
-        for start in range(0, len(padded), _BATCH):
-            batch = stacked[start : start + _BATCH]
-            rows = _unstack(batch if device is None else jax.device_put(batch, device))
-            moved.update(zip(padded[start : start + _BATCH], rows, strict=True))
-    rest = [index for index in range(len(arrays)) if index not in moved]
+        batches = stacked.reshape(len(padded) // _BATCH, _BATCH, *stacked.shape[1:])
+        placed = batches if device is None else jax.device_put(list(batches), device)
+        rows = itertools.chain.from_iterable(map(_unstack, placed))
+        for index, row in zip(indices, rows, strict=False):
+            moved[index] = row
+    rest = [index for index, row in enumerate(moved) if row is None]
     copies = jax.device_put([arrays[index].copy() for index in rest], device)
-    moved.update(zip(rest, copies, strict=True))
-    return [moved[index] for index in range(len(arrays))]
+    for index, row in zip(rest, copies, strict=True):
+        moved[index] = row
+    return moved

@@ -66,6 +66,7 @@ class Plan:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Plan) and self._key == other._key
 
+    @functools.cached_property
     def slices(self) -> list[slice]:
         return list(itertools.starmap(slice, itertools.pairwise(self.offsets)))
 

@@ -73,7 +73,7 @@ class Structure:
     @property
     def slices(self) -> Mapping[str, slice]:
         """Each selected leaf's part of the vector, by a path like `"layers.0.bias"`."""
-        pairs = zip(self._layout.paths, self._layout.plan.slices(), strict=True)
+        pairs = zip(self._layout.paths, self._layout.plan.slices, strict=True)
         return types.MappingProxyType(dict(pairs))
 
     @property
@@ -181,7 +181,7 @@ class Structure:
     def _table(self) -> Table:
         plan = self._layout.plan
         rows = zip(
-            self._layout.paths, plan.dtypes, plan.shapes, plan.slices(), strict=True
+            self._layout.paths, plan.dtypes, plan.shapes, plan.slices, strict=True
         )
         return Table(
             header=("path", "dtype", "shape", "slice"),
