@@ -39,7 +39,7 @@ def collecting():
 
         return run
 
-    times = warm({length: collect(length) for length in (1000, 10_000)}, rounds=11)
+    times = warm({length: collect(length) for length in (1000, 10_000)}, rounds=21)
     report("`collect`, 10,000 steps", times[10_000], "1,000 steps", times[1000], 12)
 
 

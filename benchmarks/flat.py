@@ -59,7 +59,8 @@ def many_leaves():
 
         return run
 
-    times = warm({count: round_trip(count) for count in (10, 100, 1000, 10_000)}, 11)
+    sizes = {count: round_trip(count) for count in (10, 100, 1000, 10_000)}
+    times = warm(sizes, rounds=21, seconds_per_round=0.2)  # several calls of each size
     for count in (100, 1000, 10_000):
         case = f"warm round trip, {count:,} leaves"
         report(case, times[count], f"{count // 10:,} leaves", times[count // 10], 15)

@@ -40,6 +40,15 @@ def is_staging() -> bool:
     return "DynamicJaxprTrace" in _active_kinds()
 
 
+def jit_is_disabled() -> bool:
+    return jax.config.jax_disable_jit  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def is_compiling() -> bool:
+    """False where a jitted function runs eagerly: `disable_jit`, or `debug_nans`."""
+    return is_staging() and not jit_is_disabled()
+
+
 def is_tracing() -> bool:
     """Whether any transform is active: `jit`, but also an eager `grad` or `vmap`."""
     return any(kind not in ("EvalTrace", "Interpreter") for kind in _active_kinds())

@@ -403,6 +403,17 @@ def test_many_leaves_need_few_compilations():
     assert_same(result, tree)
 
 
+def test_many_alike_leaves_with_batch_axes_and_mixed_dtypes():
+    tree = [
+        jax.tree.map(jnp.roll, MIXED | {"h": jnp.ones(1)}, dict.fromkeys(MIXED, i))
+        for i in range(33)
+    ]
+    flat, structure = jarp.ravel(tree, split_complex=True)
+    assert_same(structure.unravel(flat), tree)
+    batch = structure.unravel(jnp.stack([0 * flat, flat]))
+    assert_same(jax.tree.map(lambda leaf: leaf[1], batch), tree)
+
+
 def test_arrays_stay_on_their_device():
     device = jax.devices("cpu")[1]
     flat, structure = jarp.ravel(jax.device_put([jnp.ones(2)] * 33 + [1.0], device))

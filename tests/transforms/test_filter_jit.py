@@ -193,6 +193,14 @@ def test_error_if_raises_at_the_call():
     assert len(body.calls) == 1
 
 
+def test_debug_nans_finds_the_operation():
+    with (
+        jax.debug_nans(True),
+        pytest.raises(FloatingPointError, match="encountered in log"),
+    ):
+        jarp.filter_jit(lambda x, tag: jnp.log(x) + 1)(-X, "a")
+
+
 def test_disable_jit():
     f = jarp.filter_jit(lambda x: float(x) if x > 0 else "no")
     with jax.disable_jit():

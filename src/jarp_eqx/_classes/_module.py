@@ -3,6 +3,7 @@
 import copy
 import copyreg
 import dataclasses
+import inspect
 import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, dataclass_transform
@@ -44,8 +45,11 @@ def _with_field_checks(cls: type, own: Callable[[Any], None] | None) -> Any:
 
 
 def _keyword_only(namespace: dict[str, Any]) -> dict[str, Any]:
-    annotations = {"_": dataclasses.KW_ONLY, **namespace.get("__annotations__", {})}
-    return {**namespace, "__annotations__": annotations}
+    # From Python 3.14 on, a class body holds a function that gives its annotations.
+    own = {k: v for k, v in namespace.items() if k.startswith("__annotat")}
+    annotations = inspect.get_annotations(type("annotated", (), own))
+    rest = {k: v for k, v in namespace.items() if k not in own}
+    return {**rest, "__annotations__": {"_": dataclasses.KW_ONLY, **annotations}}
 
 
 def _box_every_field(cls: Any) -> None:

@@ -1,16 +1,21 @@
 """Cut the flat vector into leaves, each with its own shape and dtype."""
 
 import functools
+import itertools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jarp_eqx._ravel._placement import host_target, replicated, to_device
+from jarp_eqx._ravel._placement import host_target, replicated
 from jarp_eqx._ravel._plan import Plan, is_complex, is_integer
 from jarp_eqx._text import described
 from jarp_eqx.tree._data import is_numeric
+
+_BATCH = 32
+_BATCHED_TYPES = 4  # each takes one compilation, for a batch of leaves
+_SMALL = 1024
 
 
 def _nearest_integer(xp: Any, x: Any, dtype: Any) -> Any:
@@ -51,27 +56,49 @@ def _overridden(own: Any, override: Any) -> Any:
     return override
 
 
-def _cut(xp: Any, flat: Any, plan: Plan, override: Any) -> list[Any]:
-    batch, leaves = flat.shape[:-1], []
-    if xp is np:
-        pieces = [flat[..., part] if batch else flat[part] for part in plan.slices]
-    else:  # one split has one gradient, where slices would each pad a whole vector
-        pieces = jax.lax.split(flat, plan.sizes, axis=len(batch)) if plan.sizes else []
-    rows = zip(pieces, plan.shapes, plan.dtypes, plan.is_split, strict=True)
-    for piece, shape, own, is_split in rows:
-        dtype = own if override is None else _overridden(own, override)
-        if is_split:
-            piece = _complex(xp, piece, dtype)
-        elif dtype != flat.dtype:
-            piece = _cast(xp, piece, dtype)
-        leaves.append(piece.reshape(batch + shape))
-    return leaves
+def _leaf(xp: Any, piece: Any, plan: Plan, index: int, override: Any) -> Any:
+    own = plan.dtypes[index]
+    dtype = own if override is None else _overridden(own, override)
+    if plan.is_split[index]:
+        piece = _complex(xp, piece, dtype)
+    elif dtype != piece.dtype:
+        piece = _cast(xp, piece, dtype)
+    return piece.reshape(piece.shape[:-1] + plan.shapes[index])
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _cut_compiled(flat: Any, plan: Plan, override: Any) -> list[Any]:
-    flat = jax.lax.convert_element_type(flat, flat.dtype)  # drops a weak type
-    return _cut(jnp, replicated(flat), plan, override)
+    flat = replicated(jax.lax.convert_element_type(flat, flat.dtype))  # not weak now
+    # One split has one gradient, where slices would each pad a whole vector.
+    pieces = jax.lax.split(flat, plan.sizes, axis=flat.ndim - 1) if plan.sizes else []
+    return [_leaf(jnp, piece, plan, i, override) for i, piece in enumerate(pieces)]
+
+
+_unstack = jax.jit(jnp.unstack)
+
+
+def _cut_on_host(flat: np.ndarray, plan: Plan, override: Any, device: Any) -> list[Any]:
+    """Small leaves of one type go to the device in batches, which is far quicker."""
+    leaves: list[Any] = [None] * len(plan.shapes)
+    offsets = np.array(plan.offsets)
+    common = [g for g in plan.alike if len(g) >= _BATCH and plan.sizes[g[0]] <= _SMALL]
+    for group in common[:_BATCHED_TYPES]:
+        padded = group + group[: -len(group) % _BATCH]
+        entries = offsets[padded][:, None] + np.arange(plan.sizes[group[0]])
+        pieces = np.moveaxis(flat[..., entries], -2, 0)
+        stacked = _leaf(np, pieces, plan, group[0], override)
+        batches = [stacked[i : i + _BATCH] for i in range(0, len(padded), _BATCH)]
+        placed = batches if device is None else jax.device_put(batches, device)
+        rows = itertools.chain.from_iterable(map(_unstack, placed))
+        for index, row in zip(group, rows, strict=False):
+            leaves[index] = row
+    rest = [index for index, leaf in enumerate(leaves) if leaf is None]
+    copies = [
+        _leaf(np, flat[..., plan.slices[i]].copy(), plan, i, override) for i in rest
+    ]
+    for index, leaf in zip(rest, jax.device_put(copies, device), strict=True):
+        leaves[index] = leaf
+    return leaves
 
 
 def cut(flat: Any, plan: Plan, override: Any) -> list[Any]:
@@ -94,4 +121,4 @@ def cut(flat: Any, plan: Plan, override: Any) -> list[Any]:
     if not on_host:
         return _cut_compiled(flat, plan, override)
     with np.errstate(over="ignore"):
-        return to_device(_cut(np, np.asarray(flat), plan, override), target)
+        return _cut_on_host(np.asarray(flat), plan, override, target)

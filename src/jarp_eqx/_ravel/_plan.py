@@ -1,5 +1,6 @@
 """Where each selected leaf lies in the flat vector."""
 
+import collections
 import functools
 import itertools
 import math
@@ -65,6 +66,14 @@ class Plan:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Plan) and self._key == other._key
+
+    @functools.cached_property
+    def alike(self) -> list[list[int]]:
+        """The leaves' indices, grouped by shape and dtype, the largest group first."""
+        groups = collections.defaultdict(list)
+        for index, leaf_type in enumerate(zip(self.shapes, self.dtypes, strict=True)):
+            groups[leaf_type].append(index)
+        return sorted(groups.values(), key=len, reverse=True)
 
     @functools.cached_property
     def slices(self) -> list[slice]:

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jarp_eqx._text import short
-from jarp_eqx._tracing import is_staging
+from jarp_eqx._tracing import is_staging, jit_is_disabled
 from jarp_eqx._transforms._program import plain_program
 from jarp_eqx._transforms._signature import (
     by_name,
@@ -137,7 +137,7 @@ def composite(fn: Any = None, /, *, name: str, version: int = 0) -> Any:
                 with overrides(active[:index] + active[index + 1 :]):
                     return active[index].fn(*args, **kwargs)
         inputs = fn, name, version, by_position(slots, args, kwargs), kwargs
-        if is_staging() or jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
+        if is_staging() or jit_is_disabled():
             return _composite(*inputs)
         arrays, skeleton = split((_composite, inputs, {}))
         return plain_program(skeleton, [fn]).run(arrays, skeleton.roles)

@@ -11,7 +11,7 @@ import jax.core
 from jax.extend import core
 from jax.interpreters import ad, mlir
 
-from jarp_eqx._tracing import trace_kind
+from jarp_eqx._tracing import jit_is_disabled, trace_kind
 from jarp_eqx._transforms._failed_trace import trace_apart
 from jarp_eqx.tree._metadata import Box
 
@@ -68,7 +68,7 @@ def bind(
     attributes: dict[str, Any],
 ) -> tuple[Sequence[Any], Any]:
     """Call `fn`, which returns its arrays and a leafless rest, as one operation."""
-    if jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
+    if jit_is_disabled():
         return fn(*arrays)
     traced, rest = trace_apart(fn, arrays)
     if traced.effects:  # a compiler that replaced the operation would drop them

@@ -11,7 +11,7 @@ import jax.extend.core
 import numpy as np
 
 from jarp_eqx._text import short
-from jarp_eqx._tracing import equations
+from jarp_eqx._tracing import equations, is_compiling
 from jarp_eqx._transforms._cache import Cache
 from jarp_eqx._transforms._failed_trace import trace_apart
 from jarp_eqx._transforms._guard import guard_for
@@ -63,7 +63,7 @@ def _calls_host(jaxpr: Any) -> bool:
 
 def _shortcut(call: Callable[..., Output], name: str) -> Callable[..., Output]:
     def flat(*arrays: Any) -> Output:
-        if jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
+        if not is_compiling():
             return call(*arrays)
         closed, skeleton = trace_apart(call, arrays)
         if _calls_host(closed):
@@ -90,7 +90,7 @@ class JitProgram(Program):
         def trampoline(first: tuple[Any, ...], rest: tuple[Any, ...]) -> Output:
             arrays = (*rest[:start], *first, *rest[start:])
             note_trace(body.skeleton, arrays)
-            if not may_fail or jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
+            if not (may_fail and is_compiling()):
                 return body(arrays)
             closed, result = trace_apart(named(lambda *xs: body(xs), name), arrays)
             return jax.extend.core.jaxpr_as_fun(closed)(*arrays), result

@@ -8,7 +8,6 @@ import jax
 
 from jarp_eqx._transforms._equinox_jit import JitProgram
 from jarp_eqx._transforms._signature import by_name
-from jarp_eqx.tree._data import abstract
 from jarp_eqx.tree._diff import first_difference
 from jarp_eqx.tree._skeleton import Skeleton, same_nodes
 
@@ -37,7 +36,7 @@ class Compiled(_Stage):
             same_nodes(skeleton.treedef, expected.treedef)
             and skeleton.key() == expected.key()
         ):
-            hole = [abstract(jax.numpy.zeros(()))]
+            hole = [jax.ShapeDtypeStruct((), "float32")]
             sides = (
                 by_name(*side.fill(hole * sum(side.roles.is_array)))
                 for side in (expected, skeleton)

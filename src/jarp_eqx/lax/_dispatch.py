@@ -3,9 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
-
-from jarp_eqx._tracing import is_staging, is_tracing
+from jarp_eqx._tracing import is_staging, is_tracing, jit_is_disabled
 from jarp_eqx._transforms._fallback import as_seen_by_jax, with_fallback
 from jarp_eqx._transforms._program import plain_program
 from jarp_eqx.lax._boundary import traced_mask
@@ -40,6 +38,6 @@ def dispatch(
     def python() -> Any:
         return in_python(*as_seen_by_jax((settings, operands)))
 
-    if jax.config.jax_disable_jit and not is_tracing():  # pyright: ignore[reportAttributeAccessIssue]
+    if jit_is_disabled() and not is_tracing():
         return python()
     return with_fallback(name, program, arrays, compiled, python)
