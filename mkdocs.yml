@@ -36,7 +36,6 @@ theme:
 extra_css: [style.css]
 
 markdown_extensions:
-  - admonition
   - pymdownx.highlight
   - pymdownx.superfences
   - toc: { permalink: true }

@@ -24,6 +24,8 @@ _DERIVED = {
     *("__abstractvars__", "__abstractclassvars__"),
     *("__dataclass_fields__", "__dataclass_params__", "__replace__"),
 }
+# The methods that we put on a class, and where each keeps the one that it replaced.
+_OUR_WRAPPERS = {"__getattribute__": "replaces", "__check_init__": "written_by_user"}
 
 
 def _body(cls: Any, kw_only: bool) -> dict[str, Any]:
@@ -36,13 +38,7 @@ def _body(cls: Any, kw_only: bool) -> dict[str, Any]:
         and not isinstance(value, types.MemberDescriptorType)
     }
     body["__qualname__"] = cls.__qualname__
-    for name, link in (
-        ("__getattribute__", "replaces"),
-        (
-            "__check_init__",
-            "written_by_user",
-        ),
-    ):
+    for name, link in _OUR_WRAPPERS.items():
         if hasattr(body.get(name), link) and (own := getattr(body.pop(name), link)):
             body[name] = own
     if "__dataclass_fields__" in vars(cls):
@@ -108,7 +104,8 @@ def _decorate(kind: Kind, cls: Any, kw_only: bool) -> Any:
         return functools.partial(_decorate, kind, kw_only=kw_only)
     if not isinstance(cls, type):
         raise TypeError(f"@{kind} decorates a class, got {short(cls)}.")
-    if issubclass(cls, Module) and cls.__jarp_kind__ == "frozen_static" != kind:
+    inherited = getattr(cls, "__jarp_kind__", None)
+    if inherited == "frozen_static" and kind != inherited:
         raise TypeError(
             f"{cls.__name__} derives from a frozen_static class, so it cannot be "
             f"@{kind}. Hold that class in a field instead."
