@@ -26,11 +26,22 @@ def _jit_case(case, fn, args, equinox_target=None):
     compare(case, contenders, {"liblaf-jarp": 1, "`eqx.filter_jit`": equinox_target})
 
 
+def _alternating_case(model, x):
+    def both(library):
+        f = library.filter_jit(lambda model, x, mode: model(x))
+        return lambda: (f(model, x, "train"), f(model, x, "test"))
+
+    libraries = {"ours": jarp, "liblaf-jarp": liblaf.jarp, "`eqx.filter_jit`": eqx}
+    contenders = {name: both(library) for name, library in libraries.items()}
+    compare("`filter_jit`, the MLP in two modes by turns", contenders, {})
+
+
 def filter_jit():
     x = jnp.ones(4)
     _jit_case("`filter_jit`, an array and a string", lambda x, _: x + 1, (x, "a"), 0.4)
     mlp = eqx.nn.MLP(4, 4, 4, 19, key=jax.random.key(0))
     _jit_case("`filter_jit`, 20-layer MLP", lambda model, x: model(x), (mlp, x))
+    _alternating_case(mlp, x)
     tree = {f"a{i}": x + i for i in range(100)} | {f"s{i}": str(i) for i in range(100)}
     _jit_case(
         "`filter_jit`, 100 arrays and 100 strings",

@@ -360,6 +360,14 @@ class TestLimits:
             return x * jax.lax.while_loop(lambda c: c < 2, lambda c: mark(c) + 1, 0.0)
 
         assert recorded(jax.grad(f), 2.0) == [0, 1, 0, 1]
+        with pytest.raises(AssertionError), inject(values={"h": [5.0]}):
+            jax.grad(f)(2.0)
+
+    def test_linearize_runs_a_while_loop_twice(self):
+        def f(x):
+            return jax.lax.while_loop(lambda c: c < 5, lambda c: 2 * mark(c), x)
+
+        assert recorded(lambda: jax.linearize(f, 2.0)[1](1.0)) == [2, 4, 2, 4]
 
     def test_a_value_that_vmap_does_not_batch_is_recorded_once(self):
         assert recorded(jax.vmap(lambda x: x + mark(X[1])), X) == [1]

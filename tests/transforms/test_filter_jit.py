@@ -400,11 +400,19 @@ def test_each_call_sees_its_own_arguments_whatever_came_before(tree, data):
 
 
 def test_a_warm_call_does_not_flatten(monkeypatch):
-    f = jarp.filter_jit(lambda model, x: model(x))
+    f = jarp.filter_jit(lambda model, x, k: k * model(x))
     other = jax.tree.map(lambda x: 2 * x if eqx.is_array(x) else x, MLP)
-    f(MLP, X)
+    f(MLP, X, 1), f(MLP, X, 2)
     monkeypatch.setattr(_jit, "split", None)
-    assert_same(f(other, x=X), other(X), rtol=1e-6)
+    for k in (1, 2, 1):
+        assert_same(f(other, x=X, k=k), k * other(X), rtol=1e-6)
+
+
+def test_calls_with_the_same_metadata_in_other_places_stay_apart():
+    f = jarp.filter_jit(lambda tree: tree)
+    trees = [{"a": 1}, {"b": 2}, {"b": 1}, {"a": 2}, [X, 1], [2, X], [1, X], [X, 2]]
+    for tree in trees * 2:
+        assert_same(f(tree), tree)
 
 
 @dataclasses.dataclass(unsafe_hash=True)

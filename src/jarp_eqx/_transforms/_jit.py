@@ -2,7 +2,6 @@
 
 import functools
 import pkgutil
-import weakref
 from collections.abc import Callable, Sequence
 from typing import (
     Any,
@@ -20,11 +19,12 @@ import equinox as eqx
 from jarp_eqx._text import short
 from jarp_eqx._transforms._equinox_jit import JitProgram, programs
 from jarp_eqx._transforms._fallback import as_seen_by_jax, with_fallback
+from jarp_eqx._transforms._guard import Recent
 from jarp_eqx._transforms._program import Program, find_program
 from jarp_eqx._transforms._signature import by_position, keyword_slots, name_of
 from jarp_eqx._transforms._stages import Lowered
 from jarp_eqx.tree._metadata import Box
-from jarp_eqx.tree._skeleton import Roles, Skeleton, roles_of, split
+from jarp_eqx.tree._skeleton import Roles, Skeleton, split
 
 _P = ParamSpec("_P")
 _Q = ParamSpec("_Q")
@@ -48,7 +48,7 @@ class Jitted(Protocol[_P, _R_co]):
 
 
 class FilterJit(eqx.Module):
-    __slots__ = ("_last",)  # outside `__dict__`, and so no part of the PyTree
+    __slots__ = ("_recent",)  # outside `__dict__`, and so no part of the PyTree
 
     fn: Any
     _slots: tuple[str | None, ...] = eqx.field(static=True, repr=False)
@@ -74,20 +74,16 @@ class FilterJit(eqx.Module):
         )
 
     def _prepare(self, args: Any, kwargs: Any) -> tuple[Any, Sequence[Any], Roles]:
-        """Find a call's program and arrays, trying the last call's program first."""
+        """Find a call's program and arrays, among those of recent calls first."""
         if kwargs:
             args = by_position(self._slots, args, kwargs)
-        last = getattr(self, "_last", None)
-        program = last and last()
-        if program is not None and not program.body.has_fallback:
-            arrays = program.guard.arrays_of([self.fn, args, kwargs])
-            if arrays is not None:
-                roles = roles_of(tuple(map(type, arrays)))
-                if not roles.has_metadata:
-                    return program, arrays, roles
+        recent = getattr(self, "_recent", None)
+        if recent is None:  # unflatten makes wrappers too, and sets only the fields
+            object.__setattr__(self, "_recent", recent := Recent())
+        if found := recent.find([self.fn, args, kwargs]):
+            return found
         arrays, skeleton = self._split(args, kwargs)
-        program = self._find(skeleton)
-        object.__setattr__(self, "_last", program.guard and weakref.ref(program))
+        recent.add(program := self._find(skeleton))
         return program, arrays, skeleton.roles
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
