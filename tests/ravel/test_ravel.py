@@ -212,6 +212,12 @@ def test_unravel_keeps_the_precision_of_a_numpy_vector():
     assert structure.unravel(np.array([16777217.0, 0]))[0] == 16777217
 
 
+def test_unravel_takes_a_memory_mapped_vector(tmp_path):
+    np.save(tmp_path / "flat.npy", np.arange(2.0))
+    flat = np.load(tmp_path / "flat.npy", mmap_mode="r")
+    assert_same(jarp.ravel([jnp.ones(2)])[1].unravel(flat), [jnp.arange(2.0)])
+
+
 def test_unravel_copies_a_numpy_vector():
     structure = jarp.ravel([jnp.zeros(1024)])[1]
     vectors = [np.zeros(1024, "f4") for _ in range(16)]  # some will be aligned

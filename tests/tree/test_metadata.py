@@ -76,3 +76,11 @@ def test_all_that_code_can_see_counts():
 
     assert not same(Uncompared(1), Uncompared(2))
     assert not same(collections.defaultdict(int), collections.defaultdict(list))
+
+
+def test_a_dict_that_reads_attributes_as_keys():
+    class Settings(dict):
+        __getattr__ = dict.__getitem__
+
+    assert same(Settings(k=1), Settings(k=1))
+    assert not same(Settings(k=1), Settings(k=1.0))

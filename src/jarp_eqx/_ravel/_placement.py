@@ -20,8 +20,8 @@ def host_target(arrays: Sequence[Any], num_leaves: int) -> tuple[bool, Any]:
     kinds = set(map(type, arrays))
     if any(issubclass(cls, jax.core.Tracer) for cls in kinds):
         return False, None
-    if np.ndarray in kinds:
-        arrays = [array for array in arrays if type(array) is not np.ndarray]
+    if any(issubclass(cls, np.ndarray) for cls in kinds):
+        arrays = [array for array in arrays if not isinstance(array, np.ndarray)]
     shardings = list(map(operator.attrgetter("sharding"), arrays))
     distinct = dict(zip(map(id, shardings), shardings, strict=True))  # hashing is slow
     devices = {device for each in distinct.values() for device in each.device_set}

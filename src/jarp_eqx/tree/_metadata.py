@@ -1,5 +1,6 @@
 """The one meaning of "same metadata": same type and same value, all the way down."""
 
+import collections
 import copy
 import dataclasses
 import functools
@@ -55,7 +56,8 @@ def named_parts(value: Any) -> dict[Any, Any]:
 
 def _parts(value: Any) -> Iterable[Any]:
     if isinstance(value, dict):  # in order, since code that iterates can tell
-        return [getattr(value, "default_factory", None), *value, *value.values()]
+        has_factory = isinstance(value, collections.defaultdict)
+        return [value.default_factory if has_factory else None, *value, *value.values()]
     if isinstance(value, slice):
         return value.start, value.stop, value.step
     if isinstance(value, tuple | list | set | frozenset):
