@@ -53,7 +53,6 @@ def test_a_long_table_is_cut_but_counted():
         "... and 99,950 more rows",
         "total: 100,000 data (100,000 elements, 400,000 bytes), 0 metadata",
     ]
-    assert len(str(describe(tree[:60], max_rows=None)).splitlines()) == 62
 
 
 class Tags(html.parser.HTMLParser):

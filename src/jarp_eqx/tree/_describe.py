@@ -20,14 +20,11 @@ def _row(path: str, value: Any) -> tuple[str, ...]:
     return shown(path), "metadata", short(unwrap(value)), ""
 
 
-def describe(tree: Any, /, *, max_rows: int | None = MAX_ROWS) -> Table:
+def describe(tree: Any, /) -> Table:
     """Tabulate a tree's leaves and static fields, as text or in a notebook as HTML.
 
-    No array is read, so tracers and `jax.ShapeDtypeStruct`s work too.
-
-    Args:
-        tree: Any PyTree.
-        max_rows: How many rows to show, or `None` for all. The totals count them all.
+    No array is read, so tracers and `jax.ShapeDtypeStruct`s work too. A long table
+    is cut, but its totals count every row.
 
     Examples:
         >>> jarp.tree.describe({"w": jnp.ones((2, 3)), "mode": "fit"})
@@ -36,14 +33,12 @@ def describe(tree: Any, /, *, max_rows: int | None = MAX_ROWS) -> Table:
         mode  metadata  'fit'
         total: 1 data (6 elements, 24 bytes), 1 metadata
     """
-    if max_rows is not None and (not isinstance(max_rows, int) or max_rows < 0):
-        raise ValueError(f"max_rows={max_rows!r} is not valid; use a count or None.")
     found = list(entries(tree))
     arrays = [value for _, value in found if is_shaped(value)]
     elements = sum(math.prod(array.shape) for array in arrays)
     return Table(
         header=("path", "role", "value", "bytes"),
-        rows=[_row(*entry) for entry in found[:max_rows]],
+        rows=[_row(*entry) for entry in found[:MAX_ROWS]],
         total_rows=len(found),
         summary=f"total: {len(arrays):,} data ({elements:,} elements, "
         f"{sum(map(_bytes, arrays)):,} bytes), {len(found) - len(arrays):,} metadata",
