@@ -44,8 +44,9 @@ class Cache(Generic[_T]):
         value = build(skeleton)
         if not is_trackable(skeleton.metadata()):
             return value  # a change to such metadata could not be noticed
-        variant = needs_node_key(skeleton.treedef) and node_key(skeleton.treedef)
-        return self._store(key, variant or None, value, [*skeleton.anchors(), *methods])
+        treedef = skeleton.treedef
+        variant = node_key(treedef) if needs_node_key(treedef) else None
+        return self._store(key, variant, value, [*skeleton.anchors(), *methods])
 
     def _store(
         self, key: Hashable, variant: Hashable, value: _T, anchors: list[Any]

@@ -82,6 +82,7 @@ class JitProgram(Program):
         call = fn, args, kwargs = skeleton.fill(stand_ins)
         if not all(map(is_hashable, skeleton.metadata())):
             raise _unhashable(fn, args, kwargs)
+        name = self.name = name_of(fn)
         self.guard = guard_for(call, stand_ins, body.anchor_ids)
         # Donation treats the first argument apart, and `fn` as one of the rest.
         start = len(split(fn)[0])
@@ -98,11 +99,10 @@ class JitProgram(Program):
         def regroup(arrays: Any) -> tuple[Any, Any]:
             return tuple(arrays[start:stop]), (*arrays[:start], *arrays[stop:])
 
-        name = self.name = name_of(fn)
-        jitted = eqx.filter_jit(named(trampoline, self.name), **options)
+        jitted = eqx.filter_jit(named(trampoline, name), **options)
         self.jitted, self.regroup = jitted, regroup
         self.through_equinox = lambda *arrays: jitted(*regroup(arrays))
-        shortcut = not options and _shortcut(self.through_equinox, self.name)
+        shortcut = not options and _shortcut(self.through_equinox, name)
         super().__init__(body, shortcut or self.through_equinox)
         # JAX and Equinox keep each other's cache entries alive until this is called.
         if clear := getattr(_jit_inside(jitted), "clear_cache", None):
