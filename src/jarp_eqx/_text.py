@@ -47,7 +47,7 @@ def short(value: Any) -> str:
 
 def described(value: Any) -> str:
     """A value with its shape or its type, for errors."""
-    shape = getattr(value, "shape", None)
+    shape = value.shape if hasattr(type(value), "shape") else None
     detail = f"shape {shape}" if type(shape) is tuple else type(value).__name__
     library = "NumPy " if isinstance(value, np.ndarray | np.generic) else ""
     return f"{library}{short(value)} ({detail})"

@@ -2,6 +2,8 @@ import collections
 import copy
 import dataclasses
 
+import jax.numpy as jnp
+import models
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -84,3 +86,63 @@ def test_a_dict_that_reads_attributes_as_keys():
 
     assert same(Settings(k=1), Settings(k=1))
     assert not same(Settings(k=1), Settings(k=1.0))
+
+
+class Tagged(list):
+    def __init__(self, items, unit):
+        super().__init__(items)
+        self.unit = unit
+
+    def __eq__(self, other):
+        return list(self) == list(other) and self.unit == other.unit
+
+
+def test_a_container_with_its_own_equality_is_never_compared_more_coarsely():
+    assert same(Tagged([1], "m"), Tagged([1], "m"))
+    assert not same(Tagged([1], "m"), Tagged([1], "km"))
+    assert not same(Tagged([1], "m"), Tagged([1.0], "m"))
+    tagged = Tagged([1], "m")
+    before = fingerprint(tagged)
+    tagged.unit = "km"
+    assert fingerprint(tagged) != before
+
+
+class ByKey(dict):
+    __getattr__ = dict.__getitem__
+
+
+class Itself(dict):
+    def __init__(self, **items):
+        super().__init__(**items)
+        self.__dict__ = self
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    k: list
+
+
+@pytest.mark.parametrize(
+    ("make", "read"),
+    [
+        (ByKey, lambda v: v.k),
+        (Itself, lambda v: v.k),
+        (Slotted, lambda v: v.k),
+        (collections.namedtuple("Named", "k"), lambda v: v.k),
+        (collections.OrderedDict, lambda v: v["k"]),
+        (lambda k: collections.defaultdict(int, k=k), lambda v: v["k"]),
+        (lambda k: Tagged([k], "m"), lambda v: v[0]),
+        (lambda k: slice(k), lambda v: v.stop),
+    ],
+)
+def test_every_kind_of_container_is_copied_and_can_be_static(make, read):
+    value = make(k=[1])
+    copied = detach(value)
+    assert same(copied, value)
+    read(value).append(2)
+    assert read(copied) == [1]
+    length = jarp.filter_jit(lambda plain: jnp.array(len(read(plain.meta))))
+    plain = models.Plain(meta=value)
+    assert length(plain) == 2
+    read(plain.meta).append(3)
+    assert length(plain) == 3

@@ -16,6 +16,7 @@ from jarp_eqx.tree._metadata import (
     EXACT_TYPES,
     Box,
     atoms,
+    can_change,
     detach,
     fingerprint,
     is_hashable,
@@ -26,7 +27,7 @@ _raw_attribute = object.__getattribute__
 
 @jax.tree_util.register_static
 class MutableBox(Box):
-    """A box for metadata with a list, dict or set in it. Pickles name this class.
+    """A box for metadata that can change in place. Pickles name this class.
 
     Treedefs and the caches keyed on them share the box, so `value` is a private
     snapshot. Users see `live`, which belongs to the one module that holds it.
@@ -68,7 +69,7 @@ def box(value: Any, subject: str) -> Box:
                 f"{type(part).__name__}, whose changes could not be noticed. Use a "
                 "tuple, list, dict, set or dataclass, or give the class a __hash__."
             )
-    return Box(value) if detach(value) is value else MutableBox(value)
+    return MutableBox(value) if can_change(value) else Box(value)
 
 
 def _hold(module: Any, name: str, live: Any) -> None:
@@ -80,9 +81,10 @@ def _hold(module: Any, name: str, live: Any) -> None:
 
 def _notice_changes(module: Any, state: dict[str, Any]) -> None:
     for name, stored in list(state.items()):
-        held = type(stored) is MutableBox and stored.is_held_by(module)
-        if held and fingerprint(stored.live) != stored.key:
-            _hold(module, name, stored.live)
+        if type(stored) is MutableBox:
+            current = stored.live if stored.is_held_by(module) else stored.value
+            if fingerprint(current) != stored.key:
+                _hold(module, name, current)
 
 
 def _open(module: Any, name: str, stored: MutableBox) -> Any:

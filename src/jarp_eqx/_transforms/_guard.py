@@ -16,7 +16,7 @@ from typing import Any
 import equinox as eqx
 from jax.tree_util import flatten_one_level, is_tree_node
 
-from jarp_eqx.tree._metadata import Box, detach, same
+from jarp_eqx.tree._metadata import Box, can_change, same
 from jarp_eqx.tree._skeleton import ARRAY_TYPES, Roles, roles_of
 
 _raw_attribute = object.__getattribute__
@@ -50,7 +50,7 @@ def _keys(node: Any) -> tuple[list[str], int] | None:
 
 def _can_change_or_die(value: Any) -> bool:
     content = value.value if isinstance(value, Box) else value
-    return type(value) is types.MethodType or detach(content) is not content
+    return type(value) is types.MethodType or can_change(content)
 
 
 class Guard:

@@ -1,25 +1,37 @@
-"""The one meaning of "same metadata": same type and same value, all the way down."""
+"""The one meaning of "same metadata": same type and same value, all the way down.
+
+It may tell apart more than a value's own `==` and `hash` do, but never less, except
+that NaN equals NaN.
+"""
 
 import collections
-import copy
 import dataclasses
+import enum
 import functools
 import inspect
-import pkgutil
-import sys
 import types
 from collections.abc import Hashable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
+import numpy as np
+
+from jarp_eqx.tree._pickling import picklable
+
+_T = TypeVar("_T")
 
 # Two values of one of these types are interchangeable when they are `==`.
 EXACT_TYPES = frozenset({str, int, bool, bytes, type(None)})
-_CONTAINERS = (tuple, list, dict, set, frozenset, slice)
+_DICTS = (collections.OrderedDict, collections.defaultdict, dict)
+_CONTAINERS = (*_DICTS, tuple, list, set, frozenset, slice)
+_IMMUTABLE = (
+    *(str, int, float, complex, bytes, range, enum.Enum, np.dtype, type),
+    *(types.MethodType, types.BuiltinFunctionType),
+)
 
 
-def is_generated(method: Any) -> bool:
+def is_generated(method: object) -> bool:
     """Whether `dataclasses` wrote this method."""
     code = (
         getattr(inspect.unwrap(method), "__code__", None) if callable(method) else None
@@ -30,18 +42,28 @@ def is_generated(method: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
+def _has_own_equality(cls: type) -> bool:
+    usual = (*_CONTAINERS, float, complex, eqx.Module, object)
+    inherited = any(cls.__eq__ is base.__eq__ for base in usual)
+    return not inherited and not is_generated(cls.__eq__)
+
+
+def compares_by_identity(cls: type) -> bool:
+    return cls.__eq__ is object.__eq__ and cls.__hash__ is object.__hash__
+
+
+@functools.lru_cache(maxsize=1024)
 def has_parts(cls: type) -> bool:
     """Whether values of this type are compared by what they hold."""
     if issubclass(cls, eqx.Module):
         return True
     if not issubclass(cls, _CONTAINERS) and not dataclasses.is_dataclass(cls):
         return False
-    if cls.__hash__ is None or is_generated(cls.__eq__):
-        return True
-    return any(cls.__eq__ is base.__eq__ for base in _CONTAINERS)  # else it has its own
+    is_trusted = _has_own_equality(cls) or cls.__eq__ is object.__eq__
+    return cls.__hash__ is None or not is_trusted
 
 
-def named_parts(value: Any) -> dict[Any, Any]:
+def named_parts(value: object) -> dict[Hashable, object]:
     """The parts of a dict, a sequence or a dataclass, by key, index or name."""
     if isinstance(value, dict):
         return value
@@ -54,7 +76,7 @@ def named_parts(value: Any) -> dict[Any, Any]:
     return {name: getattr(value, name, ...) for name in names}
 
 
-def _parts(value: Any) -> Iterable[Any]:
+def _parts(value: object) -> Iterable[object]:
     if isinstance(value, dict):  # in order, since code that iterates can tell
         has_factory = isinstance(value, collections.defaultdict)
         return [value.default_factory if has_factory else None, *value, *value.values()]
@@ -65,13 +87,7 @@ def _parts(value: Any) -> Iterable[Any]:
     return named_parts(value).values()
 
 
-def _is_mutable(cls: Any) -> bool:
-    if dataclasses.is_dataclass(cls) and not issubclass(cls, eqx.Module):  # pyright: ignore[reportArgumentType]
-        return not cls.__dataclass_params__.frozen  # pyright: ignore[reportAttributeAccessIssue]
-    return cls.__hash__ is None
-
-
-def atoms(value: Any) -> Iterator[Any]:
+def atoms(value: object) -> Iterator[object]:
     """Yield the values inside metadata that are not taken apart any further."""
     if has_parts(type(value)):
         for part in _parts(value):
@@ -80,7 +96,7 @@ def atoms(value: Any) -> Iterator[Any]:
         yield value
 
 
-def is_hashable(value: Any) -> bool:
+def is_hashable(value: object) -> bool:
     try:
         hash(value)
     except TypeError:
@@ -88,98 +104,130 @@ def is_hashable(value: Any) -> bool:
     return True
 
 
-def is_trackable(value: Any) -> bool:
+def is_trackable(value: object) -> bool:
     """Whether a change to this metadata would show in its fingerprint."""
     return all(map(is_hashable, atoms(value)))
 
 
-class _Unhashable:
-    def __init__(self, value: Any) -> None:
+class _OwnEquality:
+    """Compares a value by its own `==`, and by the hash that it had when it was seen.
+
+    The hash is what tells an object from the same object after a change.
+    """
+
+    __slots__ = ("hash", "value")
+
+    def __init__(self, value: object) -> None:
         self.value = value
+        self.hash = hash(value) if is_hashable(value) else 0
 
     def __hash__(self) -> int:
-        return 0
+        return self.hash
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, _Unhashable):
+        if not isinstance(other, _OwnEquality) or self.hash != other.hash:
             return False
-        if self.value is other.value:
-            return True
         try:
-            return (self.value == other.value) is True
+            return self.value is other.value or bool(self.value == other.value)
         except (TypeError, ValueError):  # it compares arrays element by element
             return False
 
 
-def fingerprint(value: Any) -> Hashable:
-    """Return a key that is equal exactly for the same metadata."""
+def fingerprint(value: object) -> Hashable:
+    """Return a key that is equal exactly for the same metadata, and never changes."""
     cls = type(value)
-    if cls in EXACT_TYPES:
+    if cls in EXACT_TYPES or compares_by_identity(cls):
         return cls, value
-    if isinstance(value, float):  # the hex form tells 0.0 from -0.0, and has one NaN
-        return cls, value.hex()
-    if isinstance(value, complex):
-        return cls, value.real.hex(), value.imag.hex()
-    if cls is types.MethodType:  # by id, so that a cache need not keep the object
-        return cls, id(value.__self__), id(value.__func__)
-    if has_parts(cls):
+    if isinstance(value, Box):
+        return Box, value.key
+    if isinstance(value, float | complex):
+        # The hex form tells 0.0 from -0.0, and has one NaN.
+        key = cls, float(value.real).hex(), float(value.imag).hex()
+    elif has_parts(cls):
         collect = frozenset if isinstance(value, set | frozenset) else tuple
-        return cls, collect([fingerprint(part) for part in _parts(value)])
-    return cls, value if is_hashable(value) else _Unhashable(value)
+        key = cls, collect([fingerprint(part) for part in _parts(value)])
+    else:
+        return cls, _OwnEquality(value)
+    if _has_own_equality(cls) and not isinstance(value, eqx.Module | np.generic):
+        return key, _OwnEquality(detach(value))  # it may look at more than the parts
+    return key
 
 
-def same(a: Any, b: Any) -> bool:
+def same(a: object, b: object) -> bool:
     return a is b or fingerprint(a) == fingerprint(b)
 
 
-def detach(value: Any) -> Any:
-    """Copy the containers in `value` that can change; return it as it is if none."""
-    shared: dict[int, Any] = {}
-
-    def can_change(part: Any) -> bool:
-        inner = [can_change(p) for p in _parts(part)] if has_parts(type(part)) else None
-        if inner is not None and (any(inner) or _is_mutable(type(part))):
-            return True
-        shared[id(part)] = part
+def _holds_mutable_container(value: object) -> bool:
+    cls: Any = type(value)
+    if not has_parts(cls):
         return False
-
-    return copy.deepcopy(value, shared) if can_change(value) else value
-
-
-class _ByName:
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pkgutil.resolve_name, (self.name,)
+    if dataclasses.is_dataclass(cls) and not issubclass(cls, eqx.Module):  # pyright: ignore[reportArgumentType]
+        is_mutable = not cls.__dataclass_params__.frozen  # pyright: ignore[reportAttributeAccessIssue]
+    else:
+        is_mutable = cls.__hash__ is None or issubclass(cls, dict | list | set)
+    return is_mutable or any(map(_holds_mutable_container, _parts(value)))
 
 
-def picklable(value: Any) -> Any:
-    """Stand in for functions such as `jax.nn.relu`, which pickle cannot find."""
-    if type(value) in (tuple, list):
-        return type(value)(map(picklable, value))
-    if type(value) is dict:
-        return {key: picklable(item) for key, item in value.items()}
-    if isinstance(value, eqx.Module):
-        return jax.tree.map(picklable, value)
-    home = getattr(value, "__module__", None)
-    if callable(value) and isinstance(home, str) and not isinstance(value, type):
-        for module in ("jax.nn", "jax.numpy", "jax.lax", "jax.scipy.special", home):
-            for name, found in list(
-                getattr(sys.modules.get(module), "__dict__", {}).items()
-            ):
-                if found is value and (module != home or _is_anonymous(value)):
-                    return _ByName(f"{module}:{name}")
-    return value
+def can_change(value: object) -> bool:
+    """Whether the fingerprint of this very object may be another one later."""
+    return _holds_mutable_container(value) or not all(
+        compares_by_identity(type(atom))
+        or (isinstance(atom, _IMMUTABLE) and not _has_state(atom))
+        or atom is None
+        or type(atom) is Box
+        for atom in atoms(value)
+    )
 
 
-def _is_anonymous(fn: Any) -> bool:
-    return getattr(fn, "__name__", None) == "<lambda>"
+def _has_state(value: object) -> bool:
+    """Whether a number or a string has attributes that its own `==` could read."""
+    return type(value).__dictoffset__ != 0 and not isinstance(value, enum.Enum | type)
+
+
+def detach(value: _T) -> _T:
+    """Copy the containers in `value` that can change; return it as it is if none.
+
+    None of the class's own code runs. `copy.deepcopy` would ask the object for hooks,
+    which a dict that reads attributes as keys answers with a `KeyError`.
+    """
+    if not _holds_mutable_container(value):
+        return value
+    cls: Any = type(value)
+    base: Any = next((b for b in _CONTAINERS if issubclass(cls, b)), object)
+    if isinstance(value, slice):
+        return cls(*map(detach, _parts(value)))
+    if isinstance(value, tuple | frozenset):
+        copy = base.__new__(cls, map(detach, value))
+    else:
+        copy = base.__new__(cls)
+    if isinstance(value, dict):
+        for key, item in base.items(value):
+            base.__setitem__(copy, key, detach(item))
+    elif isinstance(value, list | set):
+        base.__init__(copy, map(detach, base.__iter__(value)))
+    for name, attribute in _attributes(value).items():
+        object.__setattr__(copy, name, detach(attribute))
+    if cls.__dictoffset__ and vars(value) is value:
+        object.__setattr__(copy, "__dict__", copy)
+    return copy
+
+
+def _attributes(value: object) -> dict[str, object]:
+    found = {}
+    if isinstance(value, collections.defaultdict):
+        found["default_factory"] = value.default_factory
+    if type(value).__dictoffset__ and vars(value) is not value:
+        found |= vars(value)
+    state = object.__getstate__(value)
+    return found | state[1] if isinstance(state, tuple) else found  # with its slots
 
 
 @jax.tree_util.register_static
 class Box:
-    """Metadata as a PyTree without leaves. Pickles name this class: keep it here."""
+    """Metadata as a PyTree without leaves, equal when it is the same metadata.
+
+    JAX would compare the bare value with `==`. Pickles name this class: keep it here.
+    """
 
     __slots__ = ("key", "value")
 
@@ -196,8 +244,8 @@ class Box:
     def __repr__(self) -> str:
         return repr(self.value)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[object]]:
         return type(self), (picklable(self.value),)
 
-    def __deepcopy__(self, memo: Any) -> "Box":
+    def __deepcopy__(self, memo: dict[int, object]) -> "Box":
         return self  # a copied function or object would be different metadata

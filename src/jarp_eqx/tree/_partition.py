@@ -9,7 +9,8 @@ import jax
 
 from jarp_eqx._text import short
 from jarp_eqx.tree._bridge import flatten_in_order
-from jarp_eqx.tree._metadata import is_trackable, picklable
+from jarp_eqx.tree._metadata import is_trackable
+from jarp_eqx.tree._pickling import picklable
 from jarp_eqx.tree._skeleton import Skeleton, node_key, split, split_leaves
 
 

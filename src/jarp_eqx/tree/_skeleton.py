@@ -14,26 +14,27 @@ import numpy as np
 
 from jarp_eqx._text import short
 from jarp_eqx.tree._data import PyTreeDef, flatten
-from jarp_eqx.tree._metadata import EXACT_TYPES, Box, detach, fingerprint, has_parts
+from jarp_eqx.tree._metadata import (
+    EXACT_TYPES,
+    Box,
+    compares_by_identity,
+    detach,
+    fingerprint,
+    has_parts,
+)
 
 ARRAY_TYPES = (jax.Array, jax.core.Tracer, np.ndarray, np.generic)
 TRACED_TYPES = (*ARRAY_TYPES, jax.Ref)  # what JAX's own transforms always trace
 
 
-def _compares_by_identity(cls: type) -> bool:
-    return cls.__eq__ is object.__eq__ and cls.__hash__ is not None
-
-
 def _is_anchor(cls: type) -> bool:
     """Whether a cache can know values of this type by id, and watch them die."""
-    return _compares_by_identity(cls) and cls.__weakrefoffset__ != 0
+    return compares_by_identity(cls) and cls.__weakrefoffset__ != 0
 
 
 def _needs_fingerprint(cls: type) -> bool:
     """Whether `==` alone could take two different values of this type for the same."""
-    return not (
-        cls in EXACT_TYPES or _compares_by_identity(cls) or issubclass(cls, Box)
-    )
+    return not (cls in EXACT_TYPES or compares_by_identity(cls) or issubclass(cls, Box))
 
 
 class Roles(NamedTuple):
