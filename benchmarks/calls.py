@@ -50,6 +50,31 @@ def filter_jit():
     )
 
 
+def donation():
+    def step(model):
+        return jax.tree.map(lambda w: 0.5 * w + 1 if eqx.is_array(w) else w, model)
+
+    def stepping(library, **options):
+        f = library.filter_jit(step, **options)
+        model = eqx.nn.MLP(4, 4, 4, 19, key=jax.random.key(0))
+
+        def run():
+            nonlocal model
+            model = f(model)
+            return model.layers[0].weight
+
+        return run
+
+    compare(
+        'a step on the MLP, `donate="all"`',
+        {
+            "ours": stepping(jarp, donate="all"),
+            "no donation": stepping(jarp),
+            "`eqx.filter_jit`, donating": stepping(eqx, donate="all"),
+        },
+    )
+
+
 class Marked(jarp.Module):
     weight: Float[Array, "m n"] = jarp.array()
     bias: Float[Array, " m"] = jarp.array()

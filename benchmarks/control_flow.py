@@ -2,7 +2,8 @@
 
 import jax
 import jax.numpy as jnp
-from timing import cold, compare, report
+import numpy as np
+from timing import cold, compare, report, warm
 
 import jarp_eqx as jarp
 
@@ -40,6 +41,22 @@ def eager_calls():
             "`jax.lax`": lambda f=theirs, args=args: f(*args),
         }
         compare(f"`{name}`, outside jit", contenders, {"`jax.lax`": 1.5})
+
+
+def large_carries():
+    def body(i, carry):
+        return [x + 1 for x in carry]
+
+    def looping(module, count):
+        carry = jax.device_put([np.ones(2, "f4")] * count)
+        return lambda: module.fori_loop(0, 2, body, carry)
+
+    loops = {(m, n): looping(m, n) for m in (jarp.lax, jax.lax) for n in (300, 3000)}
+    times = warm(loops, rounds=21, seconds_per_round=0.1)
+    ours = times[jarp.lax, 3000]
+    case = "`fori_loop` outside jit, 3,000 leaves"
+    report(case, ours, "300 leaves", times[jarp.lax, 300])
+    report(case, ours, "`jax.lax`", times[jax.lax, 3000])
 
 
 def first_true_index():

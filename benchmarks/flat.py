@@ -25,6 +25,11 @@ def warm_calls():
     }
     compare("`ravel`, 100 arrays and 100 strings", contenders, {"liblaf-jarp": 1})
     contenders = {
+        "ours": lambda: ours.ravel(tree),
+        "liblaf-jarp": lambda: peer.ravel(tree),
+    }
+    compare("`Structure.ravel`, the same", contenders)
+    contenders = {
         "ours": lambda: ours.unravel(flat),
         "liblaf-jarp": lambda: peer.unravel(flat),
         "`ravel_pytree`": lambda: unravel(flat),

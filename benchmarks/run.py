@@ -20,9 +20,13 @@ def importing():
 
 
 GROUPS = {
-    "calls": [calls.filter_jit, calls.classes],
+    "calls": [calls.filter_jit, calls.donation, calls.classes],
     "ravel": [flat.warm_calls, flat.many_leaves],
-    "lax": [control_flow.eager_calls, control_flow.first_true_index],
+    "lax": [
+        control_flow.eager_calls,
+        control_flow.large_carries,
+        control_flow.first_true_index,
+    ],
     "trace": [contexts.inactive, contexts.collecting, contexts.many_blocks],
     "import": [importing],
 }

@@ -70,9 +70,9 @@ def report(case, ours, against, theirs, target=None, show=_duration):
     print("| " + " | ".join(row) + " |", flush=True)
 
 
-def compare(case, contenders, targets):
+def compare(case, contenders, targets=None):
     """Report `contenders["ours"]` against each of the others."""
     times = warm(contenders)
     ours = times.pop("ours")
     for name, theirs in times.items():
-        report(case, ours, name, theirs, targets.get(name))
+        report(case, ours, name, theirs, (targets or {}).get(name))

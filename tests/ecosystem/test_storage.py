@@ -74,6 +74,17 @@ def test_format_1_opens():
     assert_same(eqx.tree_deserialise_leaves(STORED / "format_1.eqx", like), objects())
 
 
+def test_format_1_functions_and_static_halves_open():
+    loaded = pickle.loads((STORED / "format_1_functions.pickle").read_bytes())
+    x = jnp.ones(3)
+    assert_same(loaded["fallback"](x), models.layer()(x), rtol=1e-6)
+    with pytest.warns(UserWarning, match="donated"):
+        assert_same(loaded["jit"](x + 0), models.layer()(x), rtol=1e-6)
+    assert loaded["named"] is models.double
+    tree = {"z": models.layer(), "a": [np.ones(1), "m"]}
+    assert loaded["static"] == jarp.tree.partition(tree)[1]
+
+
 def test_a_later_format_is_refused():
     with pytest.raises(ValueError, match="Upgrade jarp-eqx"):
         _structure.load(2)

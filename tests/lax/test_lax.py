@@ -162,7 +162,7 @@ class TestMetadataCompiles:
             assert f(x) == 8
             with compilations() as seen:
                 f(x)
-            assert not seen
+            assert name == "map" or not seen  # `jax.lax.map` compiles at each call
 
 
 class Scale(eqx.Module):

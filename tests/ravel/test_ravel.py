@@ -461,3 +461,20 @@ def test_the_vector_is_that_of_ravel_pytree(tree):
     with jax.numpy_dtype_promotion("standard"):
         expected, _ = ravel_pytree(tree)
     assert_same(jarp.ravel(tree)[0], expected)
+
+
+def test_a_structure_that_is_used_often_still_checks_each_tree():
+    tree = {"w": jnp.ones((2, 3)), "layer": models.layer(), "k": 1}
+    flat, structure = jarp.ravel(tree)
+    for _ in range(4):
+        assert_same(structure.ravel(tree), flat)
+    for change in (
+        {"w": jnp.ones((3, 2))},
+        {"k": 1.0},
+        {"layer": models.layer(gain=2.0)},
+    ):
+        with pytest.raises(ValueError, match="does not match"):
+            structure.ravel(tree | change)
+    with pytest.raises(TypeError, match="was an array"):
+        structure.ravel(tree | {"w": "text"})
+    assert not structure.ravel(tree | {"w": None})[-6:].any()

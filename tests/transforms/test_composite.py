@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import models
 import pytest
-from support import assert_same, compilations, counted
+from support import assert_same, compilations
 
 import jarp_eqx as jarp
 
@@ -116,15 +116,12 @@ def test_custom_derivatives_integers_and_unbatched_results():
     assert jax.vmap(op, (0, None), (0, None))(X, n)[1] == 2
 
 
-def test_eager_calls_do_not_retrace():
-    body = counted(lambda x, k: x * k)
-    op = jarp.composite(body, name="test.count")
+def test_a_second_eager_call_compiles_nothing():
+    op = jarp.composite(lambda x, k: x * k, name="test.count")
     op(X, 2)
     with compilations() as seen:
         op(X, 2), op(X, k=2)
-    assert (len(body.calls), seen) == (1, [])
-    op(X, 2.0)
-    assert len(body.calls) == 2
+    assert not seen
 
 
 def test_effects_errors_and_disable_jit():

@@ -189,13 +189,16 @@ class TestSilently:
         needs_python = False
         assert lax.fori_loop(0, 3, body, 0.0) == 3
 
-    def test_the_memory_is_bounded(self, monkeypatch):
-        monkeypatch.setattr(_fallback, "_MAX_FAILURES", 2)
-        body = counted(lambda x: float(x[0]))
-        f = jarp.fallback_jit(body)
-        for size in (1, 2, 3, 1):
-            f(np.ones(size))
-        assert len(body.calls) == 8
+    def test_clearing_the_caches_forgets_a_failure(self):
+        def body(i, x):
+            return x + helper(i)
+
+        helper = ITEMS.__getitem__
+        assert lax.fori_loop(0, 3, body, 0) == 15
+        helper = jnp.array(ITEMS).__getitem__
+        jax.clear_caches()
+        with jarp.options(fallback="warn"):
+            assert_same(lax.fori_loop(0, 3, body, 0), jnp.int32(15))
 
     def test_the_callers_containers_are_never_mutated(self):
         def body(i, carry):

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from support import assert_same, compilations, counted, primitives
 
 import jarp_eqx as jarp
-from jarp_eqx._transforms import _cache, _equinox_jit, _jit
+from jarp_eqx._transforms import _equinox_jit, _jit, _program
 
 MLP = eqx.nn.MLP(2, 2, 3, 2, key=jax.random.key(0))
 X = jnp.ones(2)
@@ -262,16 +262,16 @@ def apply_and_return(fn):
 
 def test_without_the_private_attribute_it_still_works(monkeypatch):
     monkeypatch.setattr(_equinox_jit, "_jit_inside", lambda _: None)
-    monkeypatch.setattr(_equinox_jit, "_watcher", None)
+    monkeypatch.setattr(_equinox_jit, "_on_clear", None)
     assert jarp.filter_jit(lambda x: x + 1)(X).tolist() == [2, 2]
 
 
 def test_the_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr(_cache, "MAX_ENTRIES", 8)
-    _equinox_jit.programs.clear()
+    monkeypatch.setattr(_program, "MAX_PROGRAMS", 8)
+    _program.programs.clear()
     f = jarp.filter_jit(lambda k: k)
     assert [f(k) for k in range(20)] == list(range(20))
-    assert len(_equinox_jit.programs._entries) <= 8
+    assert len(_program.programs) <= 8
 
 
 def test_threads():

@@ -11,22 +11,25 @@ import numpy as np
 from jarp_eqx._ravel._join import from_host, join
 from jarp_eqx._ravel._layout import Layout
 from jarp_eqx._ravel._plan import is_complex, plan_for, promote
-from jarp_eqx._ravel._prefix import spread
+from jarp_eqx._ravel._prefix import no_prefix, spread
 from jarp_eqx._text import described
 from jarp_eqx.tree._data import is_number_list
 
 
 def _spread(layout: Layout, prefix: Any) -> list[Any]:
-    subject, template = "The argument of broadcast", layout.static.template
-    try:
-        values = spread(prefix, template, subject)
-    except ValueError:  # a list of numbers that is no subtree is an array
+    treedef = layout.static.treedef
+    if (values := spread(prefix, treedef)) is None:
+        # A list of numbers that is no subtree is an array.
         prefix = jax.tree.map(
             lambda x: np.asarray(x) if is_number_list(x) else x,
             prefix,
             is_leaf=is_number_list,
         )
-        values = spread(prefix, template, subject)
+        values = spread(prefix, treedef)
+    if values is None:
+        raise layout.inspect(
+            lambda tree: no_prefix("The argument of broadcast", prefix, tree)
+        )
     return [value for value, _ in compress(values, layout.in_vector)]
 
 

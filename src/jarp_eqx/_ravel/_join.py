@@ -86,6 +86,15 @@ def _join_on_host(leaves: Sequence[Any], plan: Plan, batch: Shape) -> tuple[Any,
         return _join(np, list(map(np.asarray, leaves)), plan, batch)
 
 
+def is_on_device(leaves: Sequence[object]) -> bool:
+    """Whether all are concrete JAX arrays, which is quick to tell for many."""
+    kinds = set(map(type, leaves))
+    return all(
+        issubclass(cls, jax.Array) and not issubclass(cls, jax.core.Tracer)
+        for cls in kinds
+    )
+
+
 def from_host(leaves: list[Any], path_of: Callable[[int], str]) -> list[Any]:
     """Give Python and NumPy values their JAX dtypes, without wrapping any."""
     on_device = (jax.Array, jax.core.Tracer)

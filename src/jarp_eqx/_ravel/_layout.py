@@ -2,33 +2,55 @@
 
 import collections
 import functools
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Hashable, Sequence
 from itertools import compress
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 import equinox as eqx
 import jax
 import jax.tree_util as jtu
 import numpy as np
+from jaxtyping import PyTree
 
+from jarp_eqx._ravel._join import is_on_device
 from jarp_eqx._ravel._kept import restore
 from jarp_eqx._ravel._plan import Plan, Shape
 from jarp_eqx._text import short
-from jarp_eqx.tree._data import PyTreeDef, flatten
+from jarp_eqx.tree._bridge import key_paths
 from jarp_eqx.tree._diff import Difference, differences
+from jarp_eqx.tree._guard import Guard, guard_for
 from jarp_eqx.tree._metadata import same
 from jarp_eqx.tree._partition import Static
-from jarp_eqx.tree._skeleton import node_key
+from jarp_eqx.tree._skeleton import node_key, roles_of
 from jarp_eqx.tree._walk import path_text, shown
+
+_T = TypeVar("_T")
 
 MISMATCH = "The tree does not match the one that was ravelled (recorded vs given)"
 
 
+_shape_of = operator.attrgetter("aval.shape")  # quicker than `shape`, a Python property
+
+
 class Layout:
-    def __init__(self, static: Static, selected: tuple[bool, ...], plan: Plan) -> None:
+    """Which tree a `Structure` is about, and which of its arrays are in the vector.
+
+    The `Plan` is kept apart because JAX's caches hold it, and must hold no metadata.
+    """
+
+    def __init__(
+        self,
+        static: Static,
+        array_shapes: tuple[Shape, ...],
+        selected: tuple[bool, ...],
+        plan: Plan,
+    ) -> None:
         self.static = static
-        self.selected = selected  # for each array of `static`
+        self.array_shapes, self.selected = array_shapes, selected  # for each array
         self.plan = plan
+        self._reads = 0
+        self._known: tuple[Guard, tuple[Shape, ...], list[bool]] | None = None
 
     def __repr__(self) -> str:
         return f"<layout of {self.plan.size} {self.plan.dtype} entries>"
@@ -38,13 +60,9 @@ class Layout:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Layout) and (
-            (self.static, self.selected, self.plan)
-            == (other.static, other.selected, other.plan)
+            (self.static, self.array_shapes, self.selected, self.plan)
+            == (other.static, other.array_shapes, other.selected, other.plan)
         )
-
-    @functools.cached_property
-    def treedef(self) -> PyTreeDef:
-        return flatten(self.static.template)[1]
 
     @functools.cached_property
     def in_vector(self) -> list[bool]:
@@ -54,7 +72,7 @@ class Layout:
 
     @functools.cached_property
     def leaf_paths(self) -> list[str]:
-        keys = [keys for keys, _ in jtu.tree_leaves_with_path(self.static.template)]
+        keys = key_paths(self.static.skeleton.treedef)
         texts = list(map(path_text, keys))
         counts = collections.Counter(texts)  # a dict key may itself hold a dot
         pairs = zip(texts, keys, strict=True)
@@ -73,38 +91,79 @@ class Layout:
         sources = map(restore, kept), iter(chosen)
         return [next(sources[flag]) for flag in self.selected]
 
-    def _stand_ins(self, kept: Sequence[Any]) -> Sequence[Any]:
-        chosen = map(jax.ShapeDtypeStruct, self.plan.shapes, self.plan.dtypes)
-        return self.arrays(list(chosen), kept)
+    def inspect(self, look: Callable[[PyTree], _T]) -> _T:
+        """Call `look` on a tree like the recorded one, for an error message."""
+        return self.static.skeleton.inspect(self._types, look)
 
-    def _node_mismatch(self, tree: Any, kept: Sequence[Any]) -> ValueError:
-        recorded = self.static.skeleton.fill(self._stand_ins(kept))
-        found = (
-            d
-            for d in differences(recorded, tree)
-            if d.kind in ("structure", "metadata") and d.right is not None
-        )
-        detail = next(found, f"{self.treedef} vs {flatten(tree)[1]}")
-        return ValueError(f"{MISMATCH}: {detail}.")
+    def _node_mismatch(self, tree: PyTree) -> ValueError:
+        def detail(recorded: PyTree) -> str:
+            found = (
+                d
+                for d in differences(recorded, tree)
+                if d.kind in ("structure", "metadata") and d.right is not None
+            )
+            return str(next(found, "what a node holds beside its children differs"))
 
-    def read(self, tree: Any, kept: Sequence[Any]) -> tuple[list[Any], Shape]:
+        return ValueError(f"{MISMATCH}: {self.inspect(detail)}.")
+
+    @functools.cached_property
+    def _types(self) -> list[jax.ShapeDtypeStruct]:
+        dtypes = iter(self.plan.dtypes)
+        return [
+            jax.ShapeDtypeStruct(shape, next(dtypes) if flag else np.float32)
+            for shape, flag in zip(self.array_shapes, self.selected, strict=True)
+        ]
+
+    @functools.cached_property
+    def _node_key(self) -> Hashable:
+        return node_key(self.static.treedef)
+
+    def read(self, tree: PyTree) -> tuple[list[Any], Shape]:
         """Check a tree, and give its selected leaves (or `None`s) and batch axes."""
+        if self._known is not None:
+            guard, shapes, in_vector = self._known
+            found = guard(tree)
+            if (
+                found
+                and is_on_device(found[0])
+                and tuple(map(_shape_of, found[0])) == shapes
+            ):
+                return list(compress(found[0], in_vector)), ()
         try:
-            leaves = self.treedef.flatten_up_to(tree)
+            leaves = self.static.treedef.flatten_up_to(tree)
         except ValueError:
-            raise self._node_mismatch(tree, kept) from None
-        skeleton, batch, chosen = self.static.skeleton, None, []
-        shapes = self.arrays(self.plan.shapes, [np.shape(restore(x)) for x in kept])
+            raise self._node_mismatch(tree) from None
+        batch = self._check_leaves(leaves)
+        if self._node_key != node_key(jax.tree.structure(tree)):
+            raise self._node_mismatch(tree)
+        chosen = list(compress(leaves, self.in_vector))
+        self._reads += 1
+        # A guard takes longer to write than a tree to check, so it waits for a repeat.
+        if (
+            self._reads > 1
+            and self._known is None
+            and not batch
+            and is_on_device(chosen)
+        ):
+            self._remember(tree, leaves)
+        return chosen, batch
+
+    def _remember(self, tree: PyTree, leaves: Sequence[Any]) -> None:
+        is_array = roles_of(tuple(map(type, leaves))).is_array
+        if guard := guard_for(tree):  # its anchors are ours, and so stay alive
+            shapes = tuple(leaf.shape for leaf in compress(leaves, is_array))
+            self._known = guard, shapes, list(compress(self.in_vector, is_array))
+
+    def _check_leaves(self, leaves: Sequence[Any]) -> Shape:
+        skeleton, batch = self.static.skeleton, None
         rows = zip(
-            skeleton.leaves(shapes),
+            skeleton.leaves(self.array_shapes),
             leaves,
             skeleton.roles.is_array,
             self.in_vector,
             strict=True,
         )
         for index, (recorded, leaf, is_array, in_vector) in enumerate(rows):
-            if in_vector:
-                chosen.append(leaf)
             if leaf is None:
                 continue
             if not is_array:
@@ -123,12 +182,14 @@ class Layout:
             expected = (*(batch if in_vector else leading), *recorded)  # pyright: ignore[reportOptionalIterable]
             if shape != expected:
                 raise self._leaf_mismatch(index, "shape", expected, shape)
-        if node_key(self.treedef) != node_key(flatten(tree)[1]):
-            raise self._node_mismatch(tree, kept)
-        return chosen, batch or ()
+        return batch or ()
 
     def _leaf_mismatch(
-        self, index: int, kind: Any, left: Any, right: Any
+        self,
+        index: int,
+        kind: Literal["shape", "metadata"],
+        left: object,
+        right: object,
     ) -> ValueError:
         difference = Difference(self.leaf_paths[index], kind, left, right)
         return ValueError(f"{MISMATCH}: {difference}.")

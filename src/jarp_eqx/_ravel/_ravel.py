@@ -13,7 +13,7 @@ from jarp_eqx._ravel._join import from_host, join
 from jarp_eqx._ravel._kept import keep
 from jarp_eqx._ravel._layout import Layout
 from jarp_eqx._ravel._plan import plan_for
-from jarp_eqx._ravel._prefix import spread
+from jarp_eqx._ravel._prefix import no_prefix, spread
 from jarp_eqx._ravel._structure import Structure, assemble
 from jarp_eqx._text import short
 from jarp_eqx.tree._data import NUMBERS, flatten, is_numeric
@@ -30,12 +30,15 @@ def _is_bool_scalar(value: Any) -> bool:
 
 def _chosen(tree: Any, select: Any) -> list[bool]:
     """For each leaf, whether `select` asks for it and it is a number or an array."""
-    leaves, _ = flatten(tree)
+    leaves, treedef = flatten(tree)
     # A module of bools may be callable too, but it has the type of the tree.
     if callable(select) and type(select) is not type(tree):
         rules = [(select, False)] * len(leaves)
+    elif (found := spread(select, treedef)) is None:
+        raise no_prefix("`select`", select, tree)
     else:
-        rules = spread(select, tree, "`select`")
+        depths = (len(keys) for keys, _ in jax.tree.leaves_with_path(tree))
+        rules = [(v, d == depth) for (v, d), depth in zip(found, depths, strict=True)]
     chosen = []
     for index, (leaf, (rule, is_exact)) in enumerate(zip(leaves, rules, strict=True)):
         is_array = eqx.is_array(leaf)
@@ -101,11 +104,12 @@ def ravel(
 
     leaves = from_host(list(compress(arrays, selected)), path_of)
     plan = plan_for(map(_shape_of, leaves), map(_dtype_of, leaves), bool(split_complex))
-    if plan.size == 0 and any(isinstance(x, float) for x in static.skeleton.metadata()):
+    if plan.size == 0 and any(isinstance(x, float) for x in static.skeleton.metadata):
         warnings.warn(
             "The vector is empty, since Python floats are metadata. To take them in, "
             "pass select=eqx.is_inexact_array_like, or make them arrays.",
             stacklevel=2,
         )
-    layout = Layout(static, selected, plan)
+    shapes = plan.shapes if not kept else tuple(map(np.shape, arrays))
+    layout = Layout(static, shapes, selected, plan)
     return join(leaves, plan, (), layout.path_of), assemble(layout, kept)

@@ -14,8 +14,8 @@ from jax.typing import DTypeLike
 
 from jarp_eqx._ravel._broadcast import broadcast
 from jarp_eqx._ravel._cut import cut
-from jarp_eqx._ravel._join import from_host, join
-from jarp_eqx._ravel._kept import same_array
+from jarp_eqx._ravel._join import from_host, is_on_device, join
+from jarp_eqx._ravel._kept import restore, same_array
 from jarp_eqx._ravel._layout import MISMATCH, Layout
 from jarp_eqx._ravel._plan import Shape, plan_for
 from jarp_eqx._text import described
@@ -129,7 +129,7 @@ class Structure:
             self.is_leaf and (value.shape,) == layout.plan.shapes
         ):
             raise self._wrong_length(value)
-        for index, leaf in enumerate(layout.read(value, self._kept)[0]):
+        for index, leaf in enumerate(layout.read(value)[0]):
             if leaf is None:
                 raise ValueError(f"{MISMATCH}: {layout.path_of(index)} is None.")
         if value is flat and dtype is None:
@@ -156,11 +156,12 @@ class Structure:
             if not self.is_leaf:
                 raise self._wrong_length(tree)
         layout, plan = self._layout, self._layout.plan
-        leaves, batch = layout.read(tree, self._kept)
-        for index, leaf in enumerate(leaves):
-            if leaf is None or getattr(leaf, "dtype", None) == jax.dtypes.float0:
-                leaves[index] = np.zeros((*batch, *plan.shapes[index]), plan.dtype)
-        leaves = from_host(leaves, layout.path_of)
+        leaves, batch = layout.read(tree)
+        if not is_on_device(leaves):
+            for index, leaf in enumerate(leaves):
+                if leaf is None or getattr(leaf, "dtype", None) == jax.dtypes.float0:
+                    leaves[index] = np.zeros((*batch, *plan.shapes[index]), plan.dtype)
+            leaves = from_host(leaves, layout.path_of)
         return join(leaves, plan, batch, layout.path_of)
 
     def broadcast(self, prefix: Any) -> jax.Array:
@@ -240,7 +241,9 @@ def load(version: int, *stored: Any) -> Structure:
         )
     static, selected, shapes, dtypes, split_complex, kept = stored
     plan = plan_for(shapes, map(jnp.dtype, dtypes), split_complex)
-    return assemble(Layout(static, selected, plan), kept)
+    sources = (np.shape(restore(array)) for array in kept), iter(shapes)
+    array_shapes = tuple(next(sources[flag]) for flag in selected)
+    return assemble(Layout(static, array_shapes, selected, plan), kept)
 
 
 jtu.register_pytree_with_keys(

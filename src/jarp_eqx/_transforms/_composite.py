@@ -10,10 +10,10 @@ from typing import Any, ParamSpec, TypeVar, overload
 import equinox as eqx
 import jax
 import numpy as np
+from jaxtyping import Array, PyTree
 
 from jarp_eqx._text import short
-from jarp_eqx._tracing import is_staging, jit_is_disabled
-from jarp_eqx._transforms._program import plain_program
+from jarp_eqx._transforms._program import Call, Output, Result
 from jarp_eqx._transforms._signature import (
     by_name,
     by_position,
@@ -29,6 +29,8 @@ _R = TypeVar("_R")
 
 @dataclasses.dataclass(unsafe_hash=True)
 class Replacement:
+    """An active `override`. Equal ones share JAX's programs, so `token` says which."""
+
     name: str
     token: object
     fn: Any = dataclasses.field(compare=False)
@@ -39,7 +41,7 @@ class Replacement:
 overrides = jax.make_user_context(())
 
 
-def check_name(name: Any) -> None:
+def check_name(name: object) -> None:
     if not isinstance(name, str) or not re.fullmatch(
         r"[A-Za-z]\w*(\.\w+)+", name, re.A
     ):
@@ -49,7 +51,7 @@ def check_name(name: Any) -> None:
         )
 
 
-def _attribute(value: Any) -> Any:
+def _attribute(value: object) -> object:
     """Write metadata as something that MLIR can hold."""
     if isinstance(value, enum.Enum):
         return value.name
@@ -64,7 +66,8 @@ def _attribute(value: Any) -> Any:
     return getattr(value, "__name__", None) or short(value)
 
 
-def _attributes(fn: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+def _attributes(call: Call) -> dict[str, object]:
+    fn, args, kwargs = call
     defaults = {p.name: p.default for p in parameters(fn) if p.default is not p.empty}
     found = {}
     for name, argument in (defaults | by_name(fn, args, kwargs)).items():
@@ -75,19 +78,18 @@ def _attributes(fn: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     return found
 
 
-def _composite(fn: Any, name: str, version: int, args: Any, kwargs: Any) -> Any:
+def _composite(call: Call, name: str, version: int) -> PyTree:
     from jarp_eqx._transforms._composite_primitive import bind
 
-    arrays, skeleton = split((args, kwargs))
+    arrays, skeleton = split(call[1:])
 
-    def body(*arrays: Any) -> Any:
-        own_args, own_kwargs = skeleton.fill(arrays)
-        results, result_skeleton = split(fn(*own_args, **own_kwargs))
-        return results, result_skeleton.weakened(())
+    def body(*arrays: Array) -> Output:
+        args, kwargs = skeleton.fill(arrays)
+        results, rest = split(call[0](*args, **kwargs))
+        return results, Result(rest, skeleton.metadata)
 
-    attributes = _attributes(fn, args, kwargs)
-    results, result_skeleton = bind(body, arrays, name, version, attributes)
-    return result_skeleton.fill(results)
+    results, result = bind(body, arrays, name, version, _attributes(call))
+    return result.fill(results, skeleton.metadata)
 
 
 @overload
@@ -98,7 +100,9 @@ def composite(
 def composite(
     *, name: str, version: int = 0
 ) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]: ...
-def composite(fn: Any = None, /, *, name: str, version: int = 0) -> Any:
+def composite(
+    fn: Callable[..., Any] | None = None, /, *, name: str, version: int = 0
+) -> Any:
     """Mark a function as one named operation that a compiler may recognise.
 
     It lowers to a `stablehlo.composite` whose operands are the arrays in the
@@ -129,17 +133,13 @@ def composite(fn: Any = None, /, *, name: str, version: int = 0) -> Any:
         raise TypeError(f"composite takes a function, got {short(fn)}.")
     slots = keyword_slots(fn)
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> PyTree:
         active = overrides.value
         for index in reversed(range(len(active))):
             if active[index].name == name:
                 # Inside the replacement, the name means what it did before the block.
                 with overrides(active[:index] + active[index + 1 :]):
                     return active[index].fn(*args, **kwargs)
-        inputs = fn, name, version, by_position(slots, args, kwargs), kwargs
-        if is_staging() or jit_is_disabled():
-            return _composite(*inputs)
-        arrays, skeleton = split((_composite, inputs, {}))
-        return plain_program(skeleton, [fn]).run(arrays, skeleton.roles)
+        return _composite((fn, by_position(slots, args, kwargs), kwargs), name, version)
 
     return functools.update_wrapper(call, fn, updated=())

@@ -4,26 +4,38 @@
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.core
 from jax.extend import core
 from jax.interpreters import ad, mlir
+from jaxtyping import Array
 
 from jarp_eqx._tracing import jit_is_disabled, trace_kind
-from jarp_eqx._transforms._failed_trace import trace_apart
+from jarp_eqx._transforms._errors import trace_apart
 from jarp_eqx.tree._metadata import Box
 
+_T = TypeVar("_T")
 
-def _evaluate(*operands: Any, body: Any, **_: Any) -> Sequence[Any]:
+
+def _evaluate(*operands: Array, body: core.Jaxpr, **_: object) -> Sequence[Array]:
     return core.jaxpr_as_fun(body)(*operands)
 
 
 class _Composite(core.Primitive):
+    """Stays one equation while it is staged, and dissolves under other transforms."""
+
     multiple_results = True
 
-    def bind_with_trace(self, trace: Any, args: Any, avals: Any, params: Any, /) -> Any:
+    def bind_with_trace(
+        self,
+        trace: jax.core.Trace,
+        args: Sequence[Array],
+        avals: Sequence[jax.core.AbstractValue],
+        params: dict[str, Any],
+        /,
+    ) -> Sequence[Array]:
         if trace_kind(trace) in ("DynamicJaxprTrace", "EvalTrace", "Interpreter"):
             return super().bind_with_trace(trace, args, avals, params)
         # Any other transform gets the body, so that it acts just as on the function.
@@ -36,19 +48,23 @@ composite_p.def_impl(_evaluate)
 composite_p.def_abstract_eval(lambda *_, body, **__: body.out_avals)
 
 
-def _lower(*operands: Any, body: Any, name: str, version: int, attributes: Box) -> Any:
-    def decomposition(*operands: Any, **_: Any) -> Sequence[Any]:
+def _lower(
+    *operands: Array, body: core.Jaxpr, name: str, version: int, attributes: Box
+) -> Sequence[Array]:
+    def decomposition(*operands: Array, **_: object) -> Sequence[Array]:
         return _evaluate(*operands, body=body)
 
     marked = jax.lax.composite(decomposition, name, version)
     return marked(*operands, **dict(attributes.value))
 
 
-def _transpose(cotangents: Any, *operands: Any, body: Any, **_: Any) -> list[Any]:
+def _transpose(
+    cotangents: Sequence[Array], *operands: Any, body: core.Jaxpr, **_: object
+) -> list[Array | None]:
     linear = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
 
-    def linear_part(values: dict[int, Any]) -> list[Any]:
-        inputs = (values.get(i, x) for i, x in enumerate(operands))
+    def linear_part(values: dict[int, Array]) -> list[Array]:
+        inputs: list[Any] = [values.get(i, x) for i, x in enumerate(operands)]
         return list(_evaluate(*inputs, body=body))
 
     transpose = jax.linear_transpose(linear_part, linear)
@@ -61,12 +77,12 @@ ad.primitive_transposes[composite_p] = _transpose
 
 
 def bind(
-    fn: Callable[..., tuple[list[Any], Any]],
-    arrays: Sequence[Any],
+    fn: Callable[..., tuple[list[Array], _T]],
+    arrays: Sequence[Array],
     name: str,
     version: int,
-    attributes: dict[str, Any],
-) -> tuple[Sequence[Any], Any]:
+    attributes: dict[str, object],
+) -> tuple[Sequence[Array], _T]:
     """Call `fn`, which returns its arrays and a leafless rest, as one operation."""
     if jit_is_disabled():
         return fn(*arrays)
@@ -76,7 +92,7 @@ def bind(
     consts = list(traced.consts)
     captured = {i: x for i, x in enumerate(consts) if isinstance(x, jax.core.Tracer)}
 
-    def with_captured(arrays: Sequence[Any], values: dict[int, Any]) -> Any:
+    def with_captured(arrays: Sequence[Array], values: dict[int, Array]) -> list[Array]:
         filled = [values.get(i, x) for i, x in enumerate(consts)]
         return jax.core.eval_jaxpr(traced.jaxpr, filled, *arrays)
 

@@ -1,132 +1,132 @@
 """Compile a call through `eqx.filter_jit`, with a shortcut past it for warm calls."""
 
-import contextlib
+import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
 import jax.extend.core
-import numpy as np
+from jaxtyping import Array
 
-from jarp_eqx._text import short
 from jarp_eqx._tracing import equations, is_compiling
-from jarp_eqx._transforms._cache import Cache
-from jarp_eqx._transforms._failed_trace import trace_apart
-from jarp_eqx._transforms._guard import guard_for
-from jarp_eqx._transforms._program import Body, Output, Program
+from jarp_eqx._transforms._errors import call_with_callbacks, posing_as, trace_apart
+from jarp_eqx._transforms._program import (
+    Call,
+    Output,
+    programs,
+    rebuild_call,
+    run_call,
+)
 from jarp_eqx._transforms._retrace import last_traces, note_trace
-from jarp_eqx._transforms._signature import by_name, name_of, named
-from jarp_eqx.tree._metadata import is_hashable
-from jarp_eqx.tree._skeleton import Roles, Skeleton, split
-from jarp_eqx.tree._walk import leaf_paths
+from jarp_eqx._transforms._signature import leaves_by_path, name_of, named
+from jarp_eqx.tree._skeleton import split
 
-programs: Cache[Program] = Cache()
-# Under an outer jit, the shortcut leaves no equation of its own.
+_T = TypeVar("_T")
+
+# Makes a jit inside another trace leave no equation of its own.
 _INLINE: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
 
 
-def _jit_inside(wrapper: Any) -> Any:
-    """The one private attribute that we read. Without it, memory is freed later."""
-    return getattr(wrapper, "_cached", None)
+def _trace_call(arrays: Sequence[Array]) -> Output:
+    """Trace the user's function so that JAX's errors name it and its arguments."""
+    call = rebuild_call(arrays)
+    note_trace(call)
+    if not is_compiling():
+        return run_call(*arrays)
+    paths = [path for path, leaf in leaves_by_path(*call) if eqx.is_array(leaf)]
+
+    def trace(run: Callable[..., Output]) -> Callable[..., Output]:
+        jitted = jax.jit(run, inline=_INLINE)
+        jitted.trace(*arrays)  # if that fails, the outer trace has captured nothing
+        return jitted
+
+    return call_with_callbacks(trace, [posing_as(call[0], run_call, paths)])(*arrays)
 
 
-def _sentinel() -> None:
-    """Equinox caches a jit for this function, and drops it in `eqx.clear_caches`."""
+class _NeedsEquinox(Exception):
+    """The program calls the host, whose errors only Equinox's own call reports."""
 
 
-def _forget_all(_: Any, caches: Any = (programs, last_traces)) -> None:
-    for cache in caches:  # bound early, since this also runs as Python shuts down
-        cache.clear()
+class EquinoxJit:
+    """`eqx.filter_jit` of the call in progress, as a function of its flat arrays.
 
+    Equinox does the tracing. A plain `jax.jit` around it, the shortcut, spares a warm
+    call Equinox's binding and partitioning.
+    """
 
-_watcher: weakref.ref[Any] | None = None
-
-
-def _follow_equinox_clear_caches() -> None:
-    global _watcher
-    if _watcher is None or _watcher() is None:
-        with contextlib.suppress(TypeError):
-            jit = _jit_inside(eqx.filter_jit(_sentinel))
-            _watcher = weakref.ref(jit, _forget_all)
-
-
-class _CallsHost(Exception):
-    """The program has a host callback, whose errors Equinox must get to report."""
-
-
-def _calls_host(jaxpr: Any) -> bool:
-    names = {equation.primitive.name for equation in equations(jaxpr)}
-    return any("callback" in name or name == "debug_print" for name in names)
-
-
-def _shortcut(call: Callable[..., Output], name: str) -> Callable[..., Output]:
-    def flat(*arrays: Any) -> Output:
-        if not is_compiling():
-            return call(*arrays)
-        closed, skeleton = trace_apart(call, arrays)
-        if _calls_host(closed):
-            raise _CallsHost
-        return jax.extend.core.jaxpr_as_fun(closed)(*arrays), skeleton
-
-    return jax.jit(named(flat, name), inline=_INLINE)
-
-
-class JitProgram(Program):
-    def __init__(
-        self, skeleton: Skeleton, options: Mapping[str, Any], may_fail: bool
-    ) -> None:
-        body = Body(skeleton)
-        stand_ins = [np.zeros(()) for _ in range(sum(skeleton.roles.is_array))]
-        call = fn, args, kwargs = skeleton.fill(stand_ins)
-        if not all(map(is_hashable, skeleton.metadata())):
-            raise _unhashable(fn, args, kwargs)
-        name = self.name = name_of(fn)
-        self.guard = guard_for(call, stand_ins, body.anchor_ids)
+    def __init__(self, call: Call, options: Mapping[str, Any]) -> None:
+        fn, args, _ = call
         # Donation treats the first argument apart, and `fn` as one of the rest.
         start = len(split(fn)[0])
         stop = start + len(split(args[:1])[0])
 
-        def trampoline(first: tuple[Any, ...], rest: tuple[Any, ...]) -> Output:
-            arrays = (*rest[:start], *first, *rest[start:])
-            note_trace(body.skeleton, arrays)
-            if not (may_fail and is_compiling()):
-                return body(arrays)
-            closed, result = trace_apart(named(lambda *xs: body(xs), name), arrays)
-            return jax.extend.core.jaxpr_as_fun(closed)(*arrays), result
-
-        def regroup(arrays: Any) -> tuple[Any, Any]:
+        def regroup(arrays: Sequence[_T]) -> tuple[tuple[_T, ...], tuple[_T, ...]]:
             return tuple(arrays[start:stop]), (*arrays[:start], *arrays[stop:])
 
-        jitted = eqx.filter_jit(named(trampoline, name), **options)
+        def trace(first: tuple[Array, ...], rest: tuple[Array, ...]) -> Output:
+            return _trace_call((*rest[:start], *first, *rest[start:]))
+
+        jitted: Any = eqx.filter_jit(named(trace, name_of(fn)), **options)
         self.jitted, self.regroup = jitted, regroup
-        self.through_equinox = lambda *arrays: jitted(*regroup(arrays))
-        shortcut = not options and _shortcut(self.through_equinox, name)
-        super().__init__(body, shortcut or self.through_equinox)
+        self._shortcut, self._is_quiet = None, jitted.filter_warning
+        if options.keys() <= {"donate"}:  # the others count only on an outermost jit
+            first, rest = regroup(range(len(split(call)[0])))
+            donated = first * jitted.donate_first + rest * jitted.donate_rest
+            flat = _refusing_callbacks(lambda *arrays: jitted(*regroup(arrays)))
+            self._shortcut = jax.jit(
+                named(flat, name_of(fn)), inline=_INLINE, donate_argnums=donated
+            )
         # JAX and Equinox keep each other's cache entries alive until this is called.
         if clear := getattr(_jit_inside(jitted), "clear_cache", None):
             weakref.finalize(self, clear).atexit = False
         _follow_equinox_clear_caches()
 
-    def run(self, arrays: Sequence[Any], roles: Roles) -> Any:
-        try:
-            return Program.run(self, arrays, roles)
-        except _CallsHost:
-            self.compiled = self.through_equinox
-        return Program.run(self, arrays, roles)
+    def __call__(self, *arrays: Array) -> Output:
+        if shortcut := self._shortcut:
+            try:
+                if not self._is_quiet:
+                    return shortcut(*arrays)
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "Some donated buffers were not")
+                    return shortcut(*arrays)
+            except _NeedsEquinox:
+                self._shortcut = None
+        return self.jitted(*self.regroup(arrays))
 
 
-def _unhashable(fn: Any, args: Any, kwargs: Any) -> TypeError:
-    tree = {"<function>": fn, **by_name(fn, args, kwargs)}
-    leaves = zip(leaf_paths(tree), jax.tree.leaves(tree), strict=True)
-    path, leaf = next(
-        (path, leaf)
-        for path, leaf in leaves
-        if not eqx.is_array(leaf) and not is_hashable(leaf)
-    )
-    return TypeError(
-        f"{name_of(fn)}() argument {path} is neither an array nor hashable: "
-        f"{short(leaf)} ({type(leaf).__name__}). Pass a hashable value, such as a "
-        "tuple, frozenset or frozen dataclass, or hold it in a static() field."
-    )
+def _refusing_callbacks(call: Callable[..., Output]) -> Callable[..., Output]:
+    def flat(*arrays: Array) -> Output:
+        if not is_compiling():
+            return call(*arrays)
+        closed, result = trace_apart(call, arrays)
+        names = {equation.primitive.name for equation in equations(closed)}
+        if any("callback" in name or name == "debug_print" for name in names):
+            raise _NeedsEquinox
+        return jax.extend.core.jaxpr_as_fun(closed)(*arrays), result
+
+    return flat
+
+
+def _jit_inside(wrapper: object) -> object | None:
+    """The one private attribute that we read. Without it, memory is freed later."""
+    return getattr(wrapper, "_cached", None)
+
+
+_on_clear: "weakref.finalize[[], object] | None" = None
+
+
+def _follow_equinox_clear_caches() -> None:
+    """Drop our programs when `eqx.clear_caches` drops its jit of a function of ours."""
+    global _on_clear
+    if not (_on_clear and _on_clear.alive) and (
+        jit := _jit_inside(eqx.filter_jit(_forget_all))
+    ):
+        _on_clear = weakref.finalize(jit, _forget_all)
+        _on_clear.atexit = False
+
+
+def _forget_all() -> None:
+    programs.clear()
+    last_traces.clear()

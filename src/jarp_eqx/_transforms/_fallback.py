@@ -6,20 +6,23 @@ import threading
 import types
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
 from jarp_eqx._options import option
+from jarp_eqx._transforms._errors import hide_our_frames, is_library
 from jarp_eqx._transforms._program import Program, note_fallback
+from jarp_eqx._transforms._signature import name_of
 from jarp_eqx.tree._data import flatten, to_host_array
 from jarp_eqx.tree._metadata import detach
 
-_MAX_FAILURES = 64
+_T = TypeVar("_T")
 
 
 class FallbackWarning(UserWarning):
@@ -69,7 +72,6 @@ def _cause(error: BaseException) -> str | None:
     return str(error) if isinstance(error, MetadataChanged) else _missing_value(error)
 
 
-_LIBRARIES = ("jarp_eqx.", "jax.", "equinox.", "jaxtyping.")
 _warned: weakref.WeakKeyDictionary[types.CodeType, set[tuple[str, int]]] = (
     weakref.WeakKeyDictionary()
 )
@@ -78,7 +80,7 @@ _lock = threading.RLock()
 
 def _warn(name: str, cause: str) -> None:
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
+    while frame.f_back and is_library(frame):
         frame, level = frame.f_back, level + 1
     site = frame.f_code.co_filename, frame.f_lineno
     with _lock:
@@ -87,10 +89,6 @@ def _warn(name: str, cause: str) -> None:
             message = f"{name} ran in Python, since {cause}."
             warnings.warn(message, FallbackWarning, stacklevel=level)
             sites.add(site)
-
-
-def _types_of(arrays: Sequence[Any]) -> Hashable:
-    return tuple(map(jax.typeof, arrays))
 
 
 def _add_note(error: BaseException, note: str) -> None:
@@ -115,46 +113,56 @@ def _final_error(name: str, from_jax: Exception, from_python: Exception) -> Exce
     return error
 
 
-def _remember(program: Program, arrays: Sequence[Any], cause: str) -> None:
-    if len(program.failures) >= _MAX_FAILURES:
-        program.failures.clear()
-    program.failures[_types_of(arrays)] = cause
+@jax.tree_util.register_static
+class _Failure:
+    """Why tracing failed for some shapes and dtypes, if it did."""
+
+    cause: str | None = None
 
 
-def _report(name: str, cause: str, result: Any) -> Any:
+def _failure(program: Program, arrays: Sequence[object]) -> _Failure:
+    """Kept in JAX's cache of traces, so that it is forgotten when a trace would be."""
+    program.failures = program.failures or jax.jit(lambda *_: _Failure())
+    return program.failures.eval_shape(*arrays)
+
+
+def _report(fn: Callable[..., Any], cause: str, result: _T) -> _T:
     note_fallback()
     if option("fallback") == "warn":
-        _warn(name, cause)
+        _warn(name_of(fn), cause)
     return result
 
 
 def with_fallback(
-    name: str,
+    fn: Callable[..., Any],
     program: Program,
-    arrays: Sequence[Any],
-    in_jax: Callable[[], Any],
-    in_python: Callable[[], Any],
-) -> Any:
-    """Return `in_jax()`, or `in_python()` if tracing lacks a concrete value."""
+    arrays: Sequence[object],
+    in_jax: Callable[[], _T],
+    in_python: Callable[[], _T],
+) -> _T:
+    """Return `in_jax()`, or `in_python()` if tracing lacks a concrete value.
+
+    Messages name `fn`. A failure is remembered in `program`, for arrays like these.
+    """
     from_jax = from_python = None
     try:
         if program.failures and option("fallback") != "raise":
-            key = _types_of(arrays)
-            if cause := program.failures.get(key):
+            failure = _failure(program, arrays)
+            if cause := failure.cause:
                 try:
                     result = in_python()
                 except Exception as error:  # the memory may be stale, so ask JAX
-                    from_python = error
-                    program.failures.pop(key, None)
+                    from_python, failure.cause = error, None
                 else:
-                    return _report(name, cause, result)
+                    return _report(fn, cause, result)
         try:
             return in_jax()
         except Exception as error:
             if (cause := _cause(error)) is None:
                 raise
             if option("fallback") == "raise":
-                _add_note(error, f"{name} did not run in Python: fallback='raise'.")
+                note = f"{name_of(fn)} did not run in Python: fallback='raise'."
+                _add_note(error, note)
                 raise
             from_jax = error
         if from_python is None:
@@ -163,18 +171,21 @@ def with_fallback(
             except Exception as error:
                 from_python = error
             else:
-                _remember(program, arrays, cause)
-                return _report(name, cause, result)
-        raise _final_error(name, from_jax, from_python)
+                _failure(program, arrays).cause = cause
+                return _report(fn, cause, result)
+        raise _final_error(name_of(fn), from_jax, from_python)
+    except Exception as error:
+        hide_our_frames(error)
+        raise
     finally:
         # The errors refer to this frame, and the cycle would hold on to the callbacks.
         del from_jax, from_python
 
 
-def as_seen_by_jax(tree: Any) -> Any:
+def as_seen_by_jax(tree: PyTree) -> PyTree:
     """Copy a tree for the Python path: fresh containers, and JAX arrays for NumPy's."""
 
-    def convert(leaf: Any) -> Any:
+    def convert(leaf: object) -> object:
         if not isinstance(leaf, np.ndarray | np.generic):
             return detach(leaf)
         with jax.core.eval_context():  # it stays concrete under an outer jit

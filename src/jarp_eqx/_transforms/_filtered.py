@@ -1,91 +1,145 @@
 """`filtered`: any JAX transform, on mixed trees."""
 
+import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+import itertools
+import types
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+from jaxtyping import Array, PyTree
 
 from jarp_eqx._text import short
-from jarp_eqx._transforms._cache import Cache, bound_methods
+from jarp_eqx._transforms._program import bound_methods, find
 from jarp_eqx._transforms._signature import name_of, named, parameters
-from jarp_eqx.tree._data import flatten
-from jarp_eqx.tree._diff import first_difference
-from jarp_eqx.tree._skeleton import TRACED_TYPES, Skeleton, split, split_leaves
+from jarp_eqx.tree._data import PyTreeDef, flatten
+from jarp_eqx.tree._metadata import Box, detach
+from jarp_eqx.tree._skeleton import (
+    TRACED_TYPES,
+    Skeleton,
+    anchors,
+    split,
+    split_leaves,
+)
 
-_shared: Cache[Callable[..., Any]] = Cache()
-_ARRAY = object()  # stands for an array in the arguments
+_ARRAY = object()  # marks where an argument has an array
 
 
-def _is_metadata(leaf: Any) -> bool:
+def _is_metadata(leaf: object) -> bool:
     return not isinstance(leaf, TRACED_TYPES)
 
 
-def _arrays_only(tree: Any) -> Any:
+def _arrays_only(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: None if _is_metadata(leaf) else leaf, tree)
 
 
-def _restore(original: Any, given: Any) -> Any:
+def _restore(treedef: PyTreeDef, leaves: Sequence[object], given: PyTree) -> PyTree:
     """Put the metadata of an argument back into what the transform made of it."""
-    leaves, treedef = flatten(original)
     if all(leaf is _ARRAY for leaf in leaves):
         return given
     try:
         slots = treedef.flatten_up_to(given)
     except ValueError:
         raise ValueError(
-            "The transform changed the structure of an argument that holds metadata: "
-            f"{first_difference(original, given)}."
+            "The transform changed the structure of an argument that holds metadata, "
+            f"to {short(given)}. Pass the metadata as an argument of its own."
         ) from None
     pairs = zip(leaves, slots, strict=True)
     return treedef.unflatten(new if old is _ARRAY else old for old, new in pairs)
 
 
 @jax.tree_util.register_static
-class _Hidden:
-    """Metadata in a result, as a leafless node that passes through any transform."""
+class _Hidden(Box):
+    """Metadata in a result, as a leafless node that passes through any transform.
 
-    def __init__(self, value: Any, anchor_ids: set[int]) -> None:
-        _, skeleton = split(value)
-        self.key, self.skeleton = skeleton.key(), skeleton.weakened(anchor_ids)
+    The value is `(None, leaf)`, or `(position, None)` for a function among the call's
+    metadata, which a cached trace must not keep alive.
+    """
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Hidden) and self.key == other.key
-
-    def __hash__(self) -> int:
-        return hash(self.key)
+    __slots__ = ()
 
     def __repr__(self) -> str:
-        return f"<metadata {short(self.skeleton.fill(()))}>"
+        return f"<metadata {short(self.value[1] or '')}>"
+
+    def reveal(self, metadata: Sequence[object]) -> object:
+        position, leaf = self.value
+        return detach(leaf) if position is None else metadata[position]
 
 
-def _reveal(result: Any) -> Any:
-    return jax.tree.map(
-        lambda node: node.skeleton.fill(()) if isinstance(node, _Hidden) else node,
-        result,
-        is_leaf=lambda node: isinstance(node, _Hidden),
-    )
+def _weakly(leaf: Any) -> Callable[[], object]:
+    if not anchors(leaf):
+        return functools.partial(detach, detach(leaf))
+    is_method = type(leaf) is types.MethodType
+    return weakref.WeakMethod(leaf) if is_method else weakref.ref(leaf)
 
 
-def _build(held: list[Any], skeleton: Skeleton) -> Callable[..., Any]:
-    anchor_ids = set(map(id, skeleton.anchors()))
-    weak = skeleton.weakened(anchor_ids)
-    arrays = held + [_ARRAY] * (sum(skeleton.roles.is_array) - len(held))
+class _Transformed:
+    """The transform, applied once, so that JAX finds its own caches again.
 
-    def hide(leaf: Any) -> Any:
-        return _Hidden(leaf, anchor_ids) if _is_metadata(leaf) else leaf
+    A custom derivative rule can run after the call has ended. So this keeps the
+    metadata of the latest call, weakly, where other programs read the call in progress.
+    """
 
-    def on_arrays(*args: Any, **kwargs: Any) -> Any:
-        (_, fn, _, _), (own_args, own_kwargs) = weak.fill(arrays)
-        args = (*map(_restore, own_args, args), *args[len(own_args) :])
-        kwargs = {k: _restore(own_kwargs.get(k), v) for k, v in kwargs.items()}
-        return jax.tree.map(hide, fn(*args, **kwargs))
+    def __init__(
+        self, setup: PyTree, skeleton: Skeleton, names: Sequence[int | str]
+    ) -> None:
+        transform, fn, options, keyword_options = setup
+        self._held, _ = split(setup)
+        self._roles, self._names = skeleton.roles, names
+        self._setup, *rest = skeleton.treedef.children()
+        self._arguments = [child for part in rest for child in part.children()]
+        self.use(skeleton)
 
-    (transform, fn, options, keyword_options), _ = skeleton.fill(arrays)
-    if known := parameters(fn):  # for options that name arguments
-        on_arrays.__signature__ = inspect.Signature(known)  # pyright: ignore[reportFunctionMemberAccess]
-    return transform(named(on_arrays, name_of(fn)), *options, **keyword_options)
+        def on_arrays(*args: PyTree, **kwargs: PyTree) -> PyTree:
+            return self._run(args, kwargs)
+
+        if known := parameters(fn):  # for options that name arguments
+            on_arrays.__signature__ = inspect.Signature(known)  # pyright: ignore[reportFunctionMemberAccess]
+        named(on_arrays, name_of(fn))
+        self.call = transform(on_arrays, *options, **keyword_options)
+
+    def use(self, skeleton: Skeleton) -> None:
+        self._metadata = list(map(_weakly, skeleton.metadata))
+
+    def _run(self, args: Sequence[PyTree], kwargs: dict[str, PyTree]) -> PyTree:
+        metadata = [get() for get in self._metadata]
+        if any(leaf is None for leaf in metadata):
+            raise ReferenceError(
+                "JAX called a function of a filtered transform after it was freed. "
+                "Keep the function, and those among its arguments, in variables."
+            )
+        marks = [_ARRAY] * (sum(self._roles.is_array) - len(self._held))
+        leaves = iter(self._roles.interleave((*self._held, *marks, *metadata)))
+        _, fn, _, _ = self._setup.unflatten(_take(leaves, self._setup))
+        given: dict[Any, PyTree] = dict(enumerate(args)) | kwargs
+        for name, treedef in zip(self._names, self._arguments, strict=True):
+            own = _take(leaves, treedef)
+            if name in given:
+                given[name] = _restore(treedef, own, given[name])
+        positions = {id(leaf): i for i, leaf in enumerate(metadata) if anchors(leaf)}
+
+        def hide(leaf: object) -> object:
+            if id(leaf) in positions:
+                return _Hidden((positions[id(leaf)], None))
+            return _Hidden((None, detach(leaf))) if _is_metadata(leaf) else leaf
+
+        return jax.tree.map(
+            hide, fn(*[given.pop(i) for i in range(len(args))], **given)
+        )
+
+
+def _take(leaves: Iterator[object], treedef: PyTreeDef) -> list[object]:
+    return list(itertools.islice(leaves, treedef.num_leaves))
+
+
+@dataclasses.dataclass(eq=False)
+class _Held:
+    """The arrays inside a function. The programs made for them die with this."""
+
+    arrays: Sequence[Array]
 
 
 def filtered(
@@ -109,21 +163,34 @@ def filtered(
     if not callable(transform):
         raise TypeError(f"filtered takes a transform, got {short(transform)}.")
 
-    def lift(fn: Any, /, *options: Any, **keyword_options: Any) -> Callable[..., Any]:
+    def lift(
+        fn: Callable[..., Any], /, *options: object, **keyword_options: object
+    ) -> Callable[..., Any]:
         setup = transform, fn, options, keyword_options
-        # Closed-over arrays are part of the program, and must die with this wrapper.
-        own: Cache[Callable[..., Any]] = Cache()
+        held = _Held(())
 
-        def call(*args: Any, **kwargs: Any) -> Any:
-            held, _ = split(setup)
-            leaves, treedef = flatten((setup, (args, kwargs)))
+        def call(*args: PyTree, **kwargs: PyTree) -> PyTree:
+            nonlocal held
+            arrays, _ = split(setup)
+            current = held
+            if list(map(id, arrays)) != list(map(id, current.arrays)):
+                current = held = _Held(arrays)
+            leaves, treedef = flatten((setup, args, kwargs))
             traced = [not _is_metadata(leaf) for leaf in leaves]
             _, skeleton = split_leaves(leaves, treedef, also=traced)
-            build = functools.partial(_build, held)
-            cache = own if held else _shared
-            tag = tuple(map(id, held))
-            transformed = cache.get(skeleton, tag, build, bound_methods([fn]))
-            return _reveal(transformed(*_arrays_only(args), **_arrays_only(kwargs)))
+            names = [*range(len(args)), *sorted(kwargs)]
+            transformed = find(
+                skeleton,
+                filtered,
+                lambda: _Transformed(setup, skeleton, names),
+                only_for=[*bound_methods([fn]), *([current] if arrays else [])],
+            ).compiled
+            transformed.use(skeleton)
+            return jax.tree.map(
+                lambda x: x.reveal(skeleton.metadata) if type(x) is _Hidden else x,
+                transformed.call(*_arrays_only(args), **_arrays_only(kwargs)),
+                is_leaf=lambda node: type(node) is _Hidden,
+            )
 
         return functools.update_wrapper(call, fn, updated=())
 

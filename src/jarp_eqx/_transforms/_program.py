@@ -1,97 +1,166 @@
-"""A call `(fn, args, kwargs)` as a compiled function of its arrays alone."""
+"""The one cache of programs, which every transform and loop goes through.
 
-import threading
-from collections.abc import Callable, Hashable, Sequence
+A call `(fn, args, kwargs)` is split into arrays and a skeleton. `find` gives the
+`Program` for that skeleton, and `Program.run` hands it the arrays. If JAX has to
+trace, `run_call` rebuilds the call and returns its arrays and a `Result`.
+"""
+
+import contextvars
+import types
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.core
+from jaxtyping import Array, PyTree
 
 from jarp_eqx._options import option
-from jarp_eqx._transforms._cache import Cache, bound_methods
-from jarp_eqx._transforms._signature import named
-from jarp_eqx.tree._skeleton import Roles, Skeleton, WeakSkeleton, split
+from jarp_eqx.tree._guard import Guard
+from jarp_eqx.tree._metadata import detach, is_trackable
+from jarp_eqx.tree._skeleton import Skeleton, anchors, getter, split
 
-Output = tuple[list[Any], WeakSkeleton]
+MAX_PROGRAMS = 2048
 
-
-class _Tracing(threading.local):
-    def __init__(self) -> None:
-        self.bodies: list[Body] = []
+Call = tuple[Callable[..., Any], tuple[object, ...], dict[str, object]]
 
 
-_tracing = _Tracing()
+@jax.tree_util.register_static
+class Result:
+    """What a function returned, less its arrays. Having no leaves, it passes jit.
+
+    JAX keeps it with the trace. So metadata that came from the arguments is noted by
+    its position there, and each call gets its own objects back.
+    """
+
+    def __init__(self, skeleton: Skeleton, given: Sequence[object]) -> None:
+        positions = {id(value): i for i, value in enumerate(given)}
+        self._own = [detach(v) for v in skeleton.metadata if id(v) not in positions]
+        self._treedef, self._roles = skeleton.treedef, skeleton.roles
+        own = iter(range(len(given), len(given) + len(self._own)))
+        self._pick = getter(
+            [
+                positions[id(v)] if id(v) in positions else next(own)
+                for v in skeleton.metadata
+            ]
+        )
+
+    def fill(self, arrays: Sequence[Array], given: Sequence[object]) -> PyTree:
+        roles = self._roles
+        if not roles.has_metadata:
+            return self._treedef.unflatten(arrays)
+        own = map(detach, self._own) if roles.has_containers else self._own
+        metadata = self._pick((*given, *own))
+        return self._treedef.unflatten(roles.interleave((*arrays, *metadata)))
 
 
-def note_fallback() -> None:
-    """Record that the programs now being traced have a Python fallback built in."""
-    for body in _tracing.bodies:
-        body.has_fallback = True
-
-
-class Body:
-    """What JAX traces. It refers only weakly to the user's functions."""
-
-    def __init__(self, skeleton: Skeleton) -> None:
-        self.anchor_ids = set(map(id, skeleton.anchors()))
-        self.skeleton = skeleton.weakened(self.anchor_ids)
-        self.has_fallback = False
-
-    def __call__(self, arrays: Sequence[Any]) -> Output:
-        fn, args, kwargs = self.skeleton.fill(arrays)
-        _tracing.bodies.append(self)
-        try:
-            result = fn(*args, **kwargs)
-        finally:
-            _tracing.bodies.pop()
-        arrays, skeleton = split(result)
-        return arrays, skeleton.weakened(self.anchor_ids)
+Output = tuple[list[Array], Result]
 
 
 class Program:
-    """All that is remembered about calls with the same metadata."""
+    """All that is remembered about the calls that have the same skeleton.
 
-    def __init__(self, body: Body, compiled: Callable[..., Output]) -> None:
-        self.body = body
-        self.compiled = compiled
-        # Why tracing failed, by the shapes and dtypes that it failed for.
-        self.failures: dict[Hashable, str] = {}
+    It holds none of their metadata leaves, so it keeps no function alive, and a new
+    trace sees the objects of the call that caused it.
+    """
 
-    def run(self, arrays: Sequence[Any], roles: Roles) -> Any:
-        results, result_skeleton = self.compiled(*arrays)
-        if roles.has_numpy:  # JAX reads it in the background, from the user's memory
+    def __init__(self, skeleton: Skeleton, compiled: Any) -> None:
+        self.treedef, self.roles = skeleton.treedef, skeleton.roles
+        self.compiled = compiled  # for `run`, a function from the arrays to an `Output`
+        self.guard: Guard | None = None  # finds this program without a key
+        self.has_fallback = False  # whether a part of it ran in Python while tracing
+        self.failures: Any = None  # see `_fallback._failure`
+        self.watchers: list[weakref.ref[Any]] = []
+
+    def run(
+        self, arrays: Sequence[object], metadata: Sequence[object], has_numpy: bool
+    ) -> PyTree:
+        token = in_progress.set((self, metadata))
+        try:
+            results, result = self.compiled(*arrays)
+        finally:
+            in_progress.reset(token)
+        if self.has_fallback:
+            note_fallback()
+        if has_numpy:  # JAX reads it in the background, from the user's memory
             concrete = [x for x in results if not isinstance(x, jax.core.Tracer)]
             jax.block_until_ready(concrete)
-        return result_skeleton.fill(results)
+        return result.fill(results, metadata)
 
 
-def find_program(
-    cache: Cache[Program],
+# The innermost program that is running, and the metadata of its call.
+in_progress: contextvars.ContextVar[tuple[Program, Sequence[object]]]
+in_progress = contextvars.ContextVar("jarp_eqx.call")
+
+
+def rebuild_call(arrays: Sequence[object]) -> Call:
+    """The call in progress, with these arrays in it."""
+    program, metadata = in_progress.get()
+    return Skeleton(program.treedef, program.roles, metadata).fill(arrays)
+
+
+def run_call(*arrays: object) -> Output:
+    """What JAX traces."""
+    fn, args, kwargs = rebuild_call(arrays)
+    results, skeleton = split(fn(*args, **kwargs))
+    return results, Result(skeleton, in_progress.get()[1])
+
+
+def note_fallback() -> None:
+    """Record that the program now being traced has a Python fallback built in."""
+    if call := in_progress.get(None):
+        call[0].has_fallback, call[0].guard = True, None
+
+
+programs: dict[Hashable, Program] = {}
+
+
+def find(
     skeleton: Skeleton,
-    tag: Hashable,
-    build: Callable[[Skeleton], Program],
-    methods: Sequence[Any] = (),
+    kind: Hashable,
+    build: Callable[[], object],
+    only_for: Sequence[object] = (),
 ) -> Program:
-    program = cache.get(skeleton, tag, build, methods)
-    if program.body.has_fallback:
-        if option("fallback") == "raise":  # trace anew, so that the fallback raises
-            program = cache.get(skeleton, (tag, "raise"), build, methods)
-            program.body.has_fallback = True  # no shortcut may pick it in another mode
-            return program
-        note_fallback()
+    """Find the program for a skeleton, or make one around `build()`.
+
+    Args:
+        skeleton: The call, less its arrays.
+        kind: Tells apart the programs that different transforms make of one call.
+        build: Makes `Program.compiled`, which must not refer to the call.
+        only_for: More objects that the program is tied to, as it is to the anchors
+            in the skeleton: it is dropped when one of them dies.
+    """
+    key = kind, skeleton.key(), *map(id, only_for)
+    program = programs.get(key) or _store(key, skeleton, build(), only_for)
+    if program.has_fallback and option("fallback") == "raise":
+        key = key, "raise"  # traced anew, so that the fallback raises
+        program = programs.get(key) or _store(key, skeleton, build(), only_for)
+        program.has_fallback = True  # no guard may pick it in another mode
     return program
 
 
-def _build_plain(skeleton: Skeleton) -> Program:
-    body = Body(skeleton)
-    name = skeleton.metadata()[0].__name__.strip("_")
-    return Program(body, jax.jit(named(lambda *xs: body(xs), name)))
+def bound_methods(callbacks: Iterable[object]) -> list[object]:
+    """As in JAX, each `obj.method` is a new callback, since `obj` may have changed."""
+    return [fn for fn in callbacks if type(fn) is types.MethodType]
 
 
-_plain_programs: Cache[Program] = Cache()
+def _store(
+    key: Hashable,
+    skeleton: Skeleton,
+    compiled: object,
+    only_for: Sequence[object],
+) -> Program:
+    program = Program(skeleton, compiled)
+    if not is_trackable(tuple(skeleton.metadata)):
+        return program  # a change to such metadata could not be noticed
 
+    def drop(_: object, programs: dict[Hashable, Program] = programs) -> None:
+        if dropped := programs.pop(key, None):  # bound early, to work at shutdown
+            dropped.guard = None  # it knows the dead object by an id
 
-def plain_program(skeleton: Skeleton, callbacks: Sequence[Any]) -> Program:
-    """The program for a call to one of our own functions, under a plain `jax.jit`."""
-    methods = bound_methods(callbacks)
-    return find_program(_plain_programs, skeleton, None, _build_plain, methods)
+    watched = [*(a for leaf in skeleton.metadata for a in anchors(leaf)), *only_for]
+    program.watchers = [weakref.ref(anchor, drop) for anchor in watched]
+    if len(programs) >= MAX_PROGRAMS:
+        for oldest in list(programs)[: MAX_PROGRAMS // 8]:
+            programs.pop(oldest, None)
+    return programs.setdefault(key, program)

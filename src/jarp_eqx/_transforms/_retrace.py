@@ -1,44 +1,128 @@
-"""Explain why a function is traced again."""
+"""Say why a function is traced again: on request, or if a number keeps causing it."""
 
+import collections
 import contextlib
+import dataclasses
 import logging
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable
+
+from jaxtyping import PyTree
 
 from jarp_eqx._options import option
+from jarp_eqx._text import short
+from jarp_eqx._transforms._program import Call
 from jarp_eqx._transforms._signature import by_name, name_of, underlying
-from jarp_eqx.tree._data import abstract
+from jarp_eqx.tree._data import abstract, is_shaped
 from jarp_eqx.tree._diff import diff
-from jarp_eqx.tree._skeleton import WeakSkeleton
+from jarp_eqx.tree._metadata import fingerprint, same
+from jarp_eqx.tree._skeleton import anchors
+from jarp_eqx.tree._walk import children, join, unwrap
 
 _logger = logging.getLogger("jarp_eqx")
 _MAX_LINES = 20
+_MAX_FORMS = 64
+_TRACES_BEFORE_WARNING = 10
 _NO_DIFFERENCE = (
     "no argument differs, so the cause is a JAX setting, a sharding, "
     "a jarp.trace block or a cleared cache"
 )
 
-# Kept even while the option is off, so that turning it on explains the next retrace.
-last_traces: weakref.WeakKeyDictionary[Any, tuple[WeakSkeleton, list[Any]]] = (
-    weakref.WeakKeyDictionary()
-)
+# A call by path, with shapes for its arrays and types for its nodes.
+Outline = dict[str, object]
 
 
-def note_trace(skeleton: WeakSkeleton, arrays: Sequence[Any]) -> None:
-    shapes = list(map(abstract, arrays))
-    call = fn, _, _ = skeleton.fill(shapes)
-    last = None
-    with contextlib.suppress(TypeError):  # not every callable has weak references
-        last = last_traces.get(underlying(fn))
-        last_traces[underlying(fn)] = skeleton, shapes
-    if last is None or not option("explain_retrace"):
-        return
-    before, after = (
-        {"<function>": called, **by_name(fn, args, kwargs)}
-        for called, args, kwargs in (last[0].fill(last[1]), call)
+class _Look:
+    """Stands for one function or object in an outline, and lets it die."""
+
+    def __init__(self, value: object) -> None:
+        self._text = short(value)
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+_looks: weakref.WeakKeyDictionary[object, _Look] = weakref.WeakKeyDictionary()
+
+
+def outline(call: Call) -> Outline:
+    """Record what a trace depends on, and keep no array or function of the call."""
+    fn, args, kwargs = call
+    found: Outline = {}
+
+    def visit(path: str, node: PyTree) -> None:
+        if (inside := children(node)) is not None:
+            found[path] = type(node)
+            for name, child in inside.items():
+                visit(join(path, name), unwrap(child))
+        elif is_shaped(node):
+            found[path] = abstract(node)
+        elif watched := anchors(node):
+            found[path] = _looks.setdefault(watched[-1], _Look(node))
+        else:
+            found[path] = node
+
+    for name, value in {"<function>": fn, **by_name(fn, args, kwargs)}.items():
+        visit(name, value)
+    return found
+
+
+def changes(before: Outline, after: Outline) -> list[str]:
+    shared = [path for path in after if path in before]
+    lines = diff(*({path: side[path] for path in shared} for side in (before, after)))
+    lines += [f"{path}: is new" for path in after if path not in before]
+    return lines + [f"{path}: is gone" for path in before if path not in after]
+
+
+@dataclasses.dataclass
+class _History:
+    """The last trace of one function, and the numbers in its traces of each form."""
+
+    last: Outline | None = None
+    numbers: dict[Hashable, list[Outline]] = dataclasses.field(
+        default_factory=lambda: collections.defaultdict(list)
     )
-    lines = diff(before, after) or [_NO_DIFFERENCE]
-    if len(lines) > _MAX_LINES:
-        lines[_MAX_LINES:] = [f"and {len(lines) - _MAX_LINES} more"]
-    _logger.warning("Tracing %s again:\n  %s", name_of(fn), "\n  ".join(lines))
+    has_warned: bool = False
+
+
+# Kept even while the option is off, so that turning it on explains the next retrace.
+last_traces: weakref.WeakKeyDictionary[object, _History] = weakref.WeakKeyDictionary()
+
+
+def note_trace(call: Call) -> None:
+    history, name = _History(), name_of(call[0])
+    with contextlib.suppress(TypeError):  # not every callable has weak references
+        history = last_traces.setdefault(underlying(call[0]), history)
+    before, history.last = history.last, outline(call)
+    if before is not None and option("explain_retrace"):
+        lines = changes(before, history.last) or [_NO_DIFFERENCE]
+        if len(lines) > _MAX_LINES:
+            lines[_MAX_LINES:] = [f"and {len(lines) - _MAX_LINES} more"]
+        _logger.warning("Tracing %s again:\n  %s", name, "\n  ".join(lines))
+    if not history.has_warned:
+        _watch_numbers(name, history, history.last)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float | complex) and not isinstance(value, bool)
+
+
+def _watch_numbers(name: str, history: _History, now: Outline) -> None:
+    numbers = {path: value for path, value in now.items() if _is_number(value)}
+    form = hash(fingerprint({**now, **dict.fromkeys(numbers)}))
+    if len(history.numbers) > _MAX_FORMS:
+        history.numbers.clear()
+    seen = history.numbers[form]
+    if not any(same(numbers, earlier) for earlier in seen):
+        seen.append(numbers)
+    if len(seen) < _TRACES_BEFORE_WARNING:
+        return
+    history.has_warned = True
+    history.numbers.clear()
+    paths = [p for p, v in numbers.items() if not all(same(v, s.get(p)) for s in seen)]
+    _logger.warning(
+        "%s was traced and compiled %d times, only because the Python number at %s "
+        "keeps changing (it is now %r). Make it an array, with jnp.asarray(value) or "
+        "a jarp.array() field, and one program serves every value.",
+        *(name, len(seen), " and at ".join(paths[:3]), numbers[paths[0]]),
+    )

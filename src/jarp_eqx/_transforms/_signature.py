@@ -4,9 +4,14 @@ import functools
 import inspect
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import equinox as eqx
+import jax
+
+from jarp_eqx.tree._walk import join, leaf_paths
+
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 _POSITIONAL = (
     inspect.Parameter.POSITIONAL_ONLY,
@@ -25,17 +30,17 @@ def underlying(fn: Any) -> Any:
     return fn if hasattr(fn, "__name__") else type(fn)
 
 
-def name_of(fn: Any) -> str:
+def name_of(fn: Callable[..., Any]) -> str:
     return underlying(fn).__name__
 
 
-def named(fn: Callable[..., Any], name: str) -> Callable[..., Any]:
+def named(fn: _F, name: str) -> _F:
     """Set the name that JAX shows in programs, profiles and errors."""
     fn.__name__ = fn.__qualname__ = name
     return fn
 
 
-def parameters(fn: Any) -> list[inspect.Parameter]:
+def parameters(fn: Callable[..., Any]) -> list[inspect.Parameter]:
     try:
         # A decorator may take other arguments than the function that it wraps.
         follow = not isinstance(fn, types.FunctionType) or _only_forwards(fn)
@@ -48,7 +53,7 @@ def _only_forwards(fn: types.FunctionType) -> bool:
     return fn.__code__.co_argcount == 0
 
 
-def keyword_slots(fn: Any) -> tuple[str | None, ...]:
+def keyword_slots(fn: Callable[..., Any]) -> tuple[str | None, ...]:
     """For each position, the keyword that can be written instead."""
     return tuple(
         p.name if p.kind is p.POSITIONAL_OR_KEYWORD else None
@@ -68,8 +73,27 @@ def by_position(
     return args
 
 
-def by_name(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def positional_names(fn: Callable[..., Any], count: int) -> list[str]:
+    names = [p.name for p in parameters(fn) if p.kind in _POSITIONAL][:count]
+    return names + [f"arg{index}" for index in range(len(names), count)]
+
+
+def by_name(
+    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, Any]:
     """The arguments of a call under their parameters' names."""
-    names = [p.name for p in parameters(fn) if p.kind in _POSITIONAL]
-    names += [f"arg{index}" for index in range(len(names), len(args))]
-    return dict(zip(names, args, strict=False)) | kwargs
+    return dict(zip(positional_names(fn, len(args)), args, strict=True)) | kwargs
+
+
+def leaves_by_path(
+    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> list[tuple[str, object]]:
+    """The leaves of a call in JAX's order, each with a path like `model.bias`."""
+    names = ["self", *positional_names(fn, len(args)), *sorted(kwargs)]
+    values = [fn, *args, *map(kwargs.get, sorted(kwargs))]
+    # A bound method of a module holds that module, which its code calls `self`.
+    return [
+        (join(name, path).replace(".__self__", "").rstrip("."), leaf)
+        for name, value in zip(names, values, strict=True)
+        for path, leaf in zip(leaf_paths(value), jax.tree.leaves(value), strict=True)
+    ]

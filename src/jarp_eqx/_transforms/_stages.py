@@ -1,25 +1,30 @@
 """Ahead-of-time compilation: what `filter_jit(fn).lower(...)` gives."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+from jaxtyping import PyTree
 
-from jarp_eqx._transforms._equinox_jit import JitProgram
-from jarp_eqx._transforms._signature import by_name
-from jarp_eqx.tree._diff import first_difference
-from jarp_eqx.tree._skeleton import Skeleton, same_nodes
+from jarp_eqx._transforms._equinox_jit import EquinoxJit
+from jarp_eqx._transforms._program import Call, Program, in_progress
+from jarp_eqx._transforms._retrace import Outline, changes, outline
+from jarp_eqx.tree._skeleton import split
 
-SplitCall = Callable[[tuple[Any, ...], dict[str, Any]], tuple[list[Any], Skeleton]]
+MakeCall = Callable[[tuple[object, ...], dict[str, object]], Call]
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class _Stage:
-    _equinox: Any
-    _program: JitProgram
-    _skeleton: Skeleton
-    _split_call: SplitCall
+    """One of Equinox's stages, and what is needed to check a later call against it."""
+
+    _stage: Any
+    _jit: EquinoxJit
+    _make_call: MakeCall
+    _key: Hashable
+    _metadata: object  # the key holds while these live
+    _outline: Outline
 
 
 class Compiled(_Stage):
@@ -27,26 +32,19 @@ class Compiled(_Stage):
 
     @property
     def compiled(self) -> jax.stages.Compiled:
-        return self._equinox.compiled
+        return self._stage.compiled
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        arrays, skeleton = self._split_call(args, kwargs)
-        expected = self._skeleton
-        if not (
-            same_nodes(skeleton.treedef, expected.treedef)
-            and skeleton.key() == expected.key()
-        ):
-            hole = [jax.ShapeDtypeStruct((), "float32")]
-            sides = (
-                by_name(*side.fill(hole * sum(side.roles.is_array)))
-                for side in (expected, skeleton)
-            )
+    def __call__(self, /, *args: object, **kwargs: object) -> PyTree:
+        call = self._make_call(args, kwargs)
+        arrays, skeleton = split(call)
+        if skeleton.key() != self._key:
+            found = changes(self._outline, outline(call)) or ["other metadata"]
             raise TypeError(
-                "This function was compiled for other arguments: "
-                f"{first_difference(*sides)}. Lower and compile it again."
+                f"This function was compiled for other arguments: {found[0]}. "
+                "Lower and compile it again."
             )
-        results, result_skeleton = self._equinox(*self._program.regroup(arrays))
-        return result_skeleton.fill(results)
+        results, result = self._stage(*self._jit.regroup(arrays))
+        return result.fill(results, skeleton.metadata)
 
 
 class Lowered(_Stage):
@@ -54,11 +52,26 @@ class Lowered(_Stage):
 
     @property
     def lowered(self) -> jax.stages.Lowered:
-        return self._equinox.lowered
+        return self._stage.lowered
 
     def as_text(self) -> str:
-        return self._equinox.as_text()
+        return self._stage.as_text()
 
-    def compile(self, compiler_options: dict[str, Any] | None = None) -> Compiled:
-        compiled = self._equinox.compile(compiler_options)
-        return Compiled(compiled, self._program, self._skeleton, self._split_call)
+    def compile(
+        self, compiler_options: dict[str, str | bool] | None = None
+    ) -> Compiled:
+        stage = self._stage.compile(compiler_options)
+        return Compiled(**vars(self) | {"_stage": stage})
+
+
+def lower(program: Program, call: Call, make_call: MakeCall) -> Lowered:
+    arrays, skeleton = split(call)
+    jit: EquinoxJit = program.compiled
+    token = in_progress.set((program, skeleton.metadata))
+    try:
+        stage = jit.jitted.lower(*jit.regroup(arrays))
+    finally:
+        in_progress.reset(token)
+    return Lowered(
+        stage, jit, make_call, skeleton.key(), skeleton.metadata, outline(call)
+    )

@@ -18,6 +18,8 @@ _BOOL: Any = Bool[_AnyArray, ""]
 
 
 class Expect(enum.Enum):
+    """What an argument may be: in words for the error, and as a type for the check."""
+
     FUNCTION = "a function", Callable
     BOOL = "a boolean scalar", _BOOL
     PREDICATE = "a boolean or real scalar", _BOOL | Real[_AnyArray, ""]
@@ -30,11 +32,11 @@ class Expect(enum.Enum):
         return compile_hint(self.value[1])
 
 
-def refuse(subject: str, value: Any, expected: str) -> TypeCheckError:
+def refuse(subject: str, value: object, expected: str) -> TypeCheckError:
     return TypeCheckError(f"{subject}: expected {expected}, got {described(value)}.")
 
 
-def require(subject: str, value: Any, expect: Expect) -> None:
+def require(subject: str, value: object, expect: Expect) -> None:
     if option("typecheck"):
         # As an array, `True` has a dtype and no longer passes for an integer.
         is_scalar = isinstance(value, (*NUMBERS, np.generic))

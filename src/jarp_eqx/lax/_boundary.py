@@ -1,27 +1,33 @@
 """Which leaves `jax.lax` gets to trace, and how the rest gets past it."""
 
-from collections.abc import Callable, Collection
-from typing import Any, TypeVar
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
+from itertools import compress
+from typing import TypeVar
 
 import equinox as eqx
 import jax
+from jaxtyping import Array, PyTree
 
+from jarp_eqx._transforms._errors import posing_as
 from jarp_eqx._transforms._fallback import MetadataChanged
+from jarp_eqx._transforms._signature import positional_names
 from jarp_eqx.tree._data import NUMBERS, abstract, flatten, is_shaped
-from jarp_eqx.tree._diff import Difference, differences
+from jarp_eqx.tree._diff import Difference, differences, first_difference
 from jarp_eqx.tree._metadata import same
 from jarp_eqx.tree._skeleton import TRACED_TYPES, same_nodes, split_leaves
+from jarp_eqx.tree._walk import leaf_paths
 
 _T = TypeVar("_T")
 
 _TRACEABLE = (*TRACED_TYPES, *NUMBERS)
 
 
-def is_module(node: Any) -> bool:
+def is_module(node: object) -> bool:
     return eqx.Module in type(node).__mro__  # far quicker than `isinstance` on an ABC
 
 
-def traced_mask(tree: Any) -> list[bool]:
+def traced_mask(tree: PyTree) -> list[bool]:
     """Mark the leaves that are arrays, or Python numbers outside any module."""
     mask = []
     for part in flatten(tree, is_module)[0]:
@@ -49,31 +55,55 @@ def until_stable(attempt: Callable[[set[int]], _T]) -> _T:
             promoted.update(found.positions)
 
 
-class Boundary:
-    """The form of the trees that cross one `jax.lax` boundary.
+def as_callback(
+    fn: Callable[..., object], run: Callable[..., _T], num_arguments: int
+) -> Callable[..., _T]:
+    """Make JAX's errors about `run` name the user's `fn` and its arguments."""
+    return posing_as(fn, run, positional_names(fn, num_arguments))
 
-    JAX gets each tree with `None` for its metadata, so that its errors show paths.
+
+@dataclasses.dataclass
+class Traced:
+    """The traced leaves of a tree, which JAX gets in its place.
+
+    No node of the user's is rebuilt without its metadata, yet errors show their paths.
     """
 
-    def __init__(self, tree: Any, promoted: Collection[int] = ()) -> None:
+    leaves: Sequence[Array]
+    paths: tuple[str, ...]
+
+
+jax.tree_util.register_pytree_with_keys(
+    Traced,
+    lambda node: (zip(node.paths, node.leaves, strict=True), node.paths),
+    lambda paths, leaves: Traced(list(leaves), paths),
+    lambda node: (node.leaves, node.paths),
+)
+
+
+class Boundary:
+    """The form of the trees that cross one `jax.lax` boundary, made from the first."""
+
+    def __init__(self, tree: PyTree, promoted: Collection[int] = ()) -> None:
         leaves, treedef = flatten(tree)
         self._mask = [flag or i in promoted for i, flag in enumerate(traced_mask(tree))]
         traced, skeleton = split_leaves(leaves, treedef, self._mask)
         self._skeleton = skeleton.snapshot()
         self._shapes = list(map(_shape_of, traced))
+        paths = compress(leaf_paths(tree), self._mask)
+        self._paths = tuple(path and f".{path}" for path in paths)
 
-    def hollow(self, tree: Any) -> Any:
-        """Drop the metadata of the tree that this boundary was made from."""
-        pairs = zip(flatten(tree)[0], self._mask, strict=True)
-        return self._skeleton.treedef.unflatten(
-            x if keep else None for x, keep in pairs
-        )
+    def take(self, tree: PyTree) -> Traced:
+        """The traced leaves of the tree that this boundary was made from."""
+        return Traced(list(compress(flatten(tree)[0], self._mask)), self._paths)
 
-    def fill(self, hollow: Any) -> Any:
-        return self._skeleton.fill(flatten(hollow)[0])
+    def fill(self, traced: Traced) -> PyTree:
+        return self._skeleton.fill(traced.leaves)
 
-    def cross(self, tree: Any, between: str, *, fixed_shapes: bool = False) -> Any:
-        """Drop the metadata of another tree, which must be the same as ours."""
+    def cross(
+        self, tree: PyTree, between: str, *, fixed_shapes: bool = False
+    ) -> Traced:
+        """Take the traced leaves of another tree, whose metadata must be the same."""
         leaves, treedef = flatten(tree)
         if same_nodes(treedef, self._skeleton.treedef):
             known = self._skeleton.leaves(self._shapes)
@@ -85,7 +115,7 @@ class Boundary:
                 )
             ]
             if not changed:
-                return self.hollow(tree)
+                return Traced(list(compress(leaves, self._mask)), self._paths)
             if all(
                 isinstance(known[i], NUMBERS) and isinstance(leaves[i], _TRACEABLE)
                 for i in changed
@@ -93,27 +123,31 @@ class Boundary:
                 raise _Promote(changed)
         raise self._mismatch(tree, between, fixed_shapes)
 
-    def _mismatch(self, tree: Any, between: str, fixed_shapes: bool) -> TypeError:
-        leaves, treedef = flatten(tree)
-        pairs = zip(leaves, traced_mask(tree), strict=True)
-        shaped = treedef.unflatten(_shape_of(x) if flag else x for x, flag in pairs)
-        found = list(differences(self._skeleton.fill(self._shapes), shaped))
-        for difference in found:
-            if _moves_arrays(difference) or (
-                fixed_shapes and difference.kind == "shape"
-            ):
-                return TypeError(
-                    f"The arrays must keep their structure and shapes between "
-                    f"{between}, but at {difference}."
-                )
-        changes = [d for d in found if d.kind in ("structure", "metadata")]
-        # A number that changes may be one that could have been traced.
-        changes.sort(key=lambda d: isinstance(d.left, NUMBERS))
-        detail = changes[0] if changes else f"{self._skeleton.treedef} vs {treedef}"
-        return MetadataChanged(f"metadata differs between {between} ({detail})")
+    def _mismatch(self, tree: PyTree, between: str, fixed_shapes: bool) -> TypeError:
+        def explain(ours: PyTree, theirs: PyTree) -> TypeError:
+            found = list(differences(ours, theirs))
+            for difference in found:
+                if _moves_arrays(difference) or (
+                    fixed_shapes and difference.kind == "shape"
+                ):
+                    return TypeError(
+                        f"The arrays must keep their structure and shapes between "
+                        f"{between}, but at {difference}."
+                    )
+            changes = [d for d in found if d.kind in ("structure", "metadata")]
+            # A number that changes may be one that could have been traced.
+            changes.sort(key=lambda d: isinstance(d.left, NUMBERS))
+            detail = changes[0] if changes else first_difference(ours, theirs)
+            return MetadataChanged(f"metadata differs between {between} ({detail})")
+
+        other = Boundary(tree)
+        return self._inspect(lambda a: other._inspect(lambda b: explain(a, b)))
+
+    def _inspect(self, look: Callable[[PyTree], _T]) -> _T:
+        return self._skeleton.inspect(self._shapes, look)
 
 
-def _shape_of(leaf: Any) -> jax.ShapeDtypeStruct:
+def _shape_of(leaf: object) -> jax.ShapeDtypeStruct:
     return abstract(jax.typeof(leaf))
 
 

@@ -7,70 +7,74 @@ from typing import Any, TypeVar
 import equinox as eqx
 import jax
 from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
-from jarp_eqx._transforms._failed_trace import call_with_callbacks
+from jarp_eqx._transforms._errors import call_with_callbacks
 from jarp_eqx._transforms._fallback import as_seen_by_jax
-from jarp_eqx._transforms._signature import name_of, named
 from jarp_eqx.lax._arguments import Expect, refuse, require
-from jarp_eqx.lax._boundary import Boundary, until_stable
+from jarp_eqx.lax._boundary import Boundary, Traced, as_callback, until_stable
 from jarp_eqx.lax._dispatch import dispatch
 
 _T = TypeVar("_T")
 _UNSET: Any = object()
 
+_Branches = Sequence[Callable[..., PyTree]]
+_Inputs = tuple[Any, tuple[PyTree, ...]]  # the predicate or index, and the operands
+
 
 def _trace_branches(
-    choose: Callable[..., Any], branches: Sequence[Any], operands: tuple[Any, ...]
-) -> Any:
-    inputs = Boundary(operands)
+    choose: Callable[..., Traced], branches: _Branches, operands: tuple[PyTree, ...]
+) -> PyTree:
+    inputs = list(map(Boundary, operands))
 
-    def attempt(promoted: set[int]) -> Any:
+    def attempt(promoted: set[int]) -> PyTree:
         first: list[Boundary] = []  # the first branch traced decides the result's form
 
-        def lift(branch: Any) -> Callable[..., Any]:
-            def lifted(*operands: Any) -> Any:
-                result = branch(*inputs.fill(operands))
+        def lift(branch: Callable[..., PyTree]) -> Callable[..., Traced]:
+            def lifted(*operands: Traced) -> Traced:
+                result = branch(*map(Boundary.fill, inputs, operands))
                 if not first:
                     first.append(Boundary(result, promoted))
                 return first[0].cross(result, "branches")
 
-            return named(lifted, name_of(branch))
+            return as_callback(branch, lifted, len(inputs))
 
+        traced = list(map(Boundary.take, inputs, operands))
         result = call_with_callbacks(
-            lambda *fns: choose(fns, inputs.hollow(operands)), list(map(lift, branches))
+            lambda *fns: choose(fns, traced), list(map(lift, branches))
         )
         return first[0].fill(result)
 
     return until_stable(attempt)
 
 
-def _cond(branches: Any, inputs: Any) -> Any:
+def _cond(branches: _Branches, inputs: _Inputs) -> PyTree:
     pred, operands = inputs
     return _trace_branches(
         lambda fns, xs: jax.lax.cond(pred, *fns, *xs), branches, operands
     )
 
 
-def _cond_in_python(branches: Any, inputs: Any) -> Any:
+def _cond_in_python(branches: _Branches, inputs: _Inputs) -> PyTree:
     pred, operands = inputs
     return as_seen_by_jax(branches[0 if pred else 1](*operands))
 
 
-def _switch(branches: Any, inputs: Any) -> Any:
+def _switch(branches: _Branches, inputs: _Inputs) -> PyTree:
     index, operands = inputs
     return _trace_branches(
         lambda fns, xs: jax.lax.switch(index, fns, *xs), branches, operands
     )
 
 
-def _switch_in_python(branches: Any, inputs: Any) -> Any:
+def _switch_in_python(branches: _Branches, inputs: _Inputs) -> PyTree:
     index, operands = inputs
     last = len(branches) - 1
     branch = branches[last and min(max(operator.index(index), 0), last)]
     return as_seen_by_jax(branch(*operands))
 
 
-def _operands(positional: tuple[Any, ...], operand: Any) -> tuple[Any, ...]:
+def _operands(positional: tuple[PyTree, ...], operand: PyTree) -> tuple[PyTree, ...]:
     if operand is _UNSET:
         return positional
     if positional:
@@ -78,7 +82,7 @@ def _operands(positional: tuple[Any, ...], operand: Any) -> tuple[Any, ...]:
     return (operand,)
 
 
-def _call_with(position: int, fn: Callable[[Any], Any], *operands: Any) -> Any:
+def _call_with(position: int, fn: Callable[[PyTree], _T], *operands: PyTree) -> _T:
     return fn(operands[position])
 
 
@@ -86,8 +90,8 @@ def cond(
     pred: ArrayLike,
     true_fun: Callable[..., _T],
     false_fun: Callable[..., _T],
-    *operands: Any,
-    operand: Any = _UNSET,
+    *operands: PyTree,
+    operand: PyTree = _UNSET,
 ) -> _T:
     """Apply `true_fun` or `false_fun` to the operands, as `jax.lax.cond` does.
 
@@ -96,8 +100,12 @@ def cond(
         >>> jarp.lax.cond(True, lambda s: s | {"x": -s["x"]}, lambda s: s, state)
         {'unit': 'm', 'x': Array(-4., dtype=float32, weak_type=True)}
     """
-    if not callable(true_fun) and len(operands) == 2 and callable(operands[1]):
-        # JAX's older form, with each function after an operand of its own.
+    # JAX's older form has each function after an operand of its own.
+    if (
+        is_older := not callable(true_fun)
+        and len(operands) == 2
+        and callable(operands[1])
+    ):
         require("cond() true_fun", false_fun, Expect.FUNCTION)
         true_fun, false_fun, operands = (
             eqx.Partial(_call_with, 0, false_fun),
@@ -110,14 +118,21 @@ def cond(
     if isinstance(pred, float):  # as a float32, a tiny one would be zero
         pred = pred != 0
     inputs = pred, _operands(operands, operand)
-    return dispatch("cond", _cond, _cond_in_python, (true_fun, false_fun), inputs)
+    return dispatch(
+        cond,
+        _cond,
+        _cond_in_python,
+        (true_fun, false_fun),
+        inputs,
+        jax_traces_anew=is_older,
+    )
 
 
 def switch(
     index: ArrayLike,
     branches: Sequence[Callable[..., _T]],
-    *operands: Any,
-    operand: Any = _UNSET,
+    *operands: PyTree,
+    operand: PyTree = _UNSET,
 ) -> _T:
     """Apply the branch at `index`, clamped into range, as `jax.lax.switch` does.
 
@@ -132,4 +147,6 @@ def switch(
     for position, branch in enumerate(listed):
         require(f"switch() branches[{position}]", branch, Expect.FUNCTION)
     inputs = index, _operands(operands, operand)
-    return dispatch("switch", _switch, _switch_in_python, listed, inputs)
+    if len(listed) == 1:  # JAX just calls it
+        return _switch_in_python(listed, as_seen_by_jax(inputs))
+    return dispatch(switch, _switch, _switch_in_python, listed, inputs)

@@ -1,7 +1,6 @@
 """`first_true_index`."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +13,12 @@ _MAX_FUSED = 32
 
 
 @jax.jit
-def _first_in_stack(stacked: Any) -> jax.Array:
+def _first_in_stack(stacked: jax.Array) -> jax.Array:
     return jnp.where(stacked.any(axis=0), stacked.argmax(axis=0), len(stacked))
 
 
 @jax.jit
-def _first_in_list(conditions: Sequence[Any]) -> jax.Array:
+def _first_in_list(conditions: Sequence[ArrayLike]) -> jax.Array:
     return _first_in_stack(jnp.stack(jnp.broadcast_arrays(*conditions)))
 
 

@@ -9,62 +9,76 @@ import jax
 import jax.core
 import numpy as np
 from jax.typing import ArrayLike
+from jaxtyping import Array, PyTree
 
 from jarp_eqx._tracing import Mode, checkpoint_mode
-from jarp_eqx._transforms._failed_trace import call_with_callbacks
+from jarp_eqx._transforms._errors import call_with_callbacks
 from jarp_eqx._transforms._fallback import as_seen_by_jax
-from jarp_eqx._transforms._signature import name_of, named
 from jarp_eqx.lax._arguments import Expect, require
-from jarp_eqx.lax._boundary import Boundary, until_stable
+from jarp_eqx.lax._boundary import Boundary, Traced, as_callback, until_stable
 from jarp_eqx.lax._dispatch import dispatch
 
 _T = TypeVar("_T")
 
+_Condition = Callable[[PyTree], ArrayLike]
+_Callbacks = tuple[_Condition, Callable[[PyTree], PyTree]]
+# A bound as a Python int with its dtype, if that is not weak; or as it was given.
+_Bound = tuple[Any, np.dtype | None]
+_Settings = tuple[Callable[..., PyTree], tuple[_Bound, _Bound], int | bool | None]
+
 
 def _trace_loop(
-    loop: Callable[..., Any], init: Any, body_fun: Any, *cond_funs: Any
-) -> Any:
-    def attempt(promoted: set[int]) -> Any:
+    loop: Callable[..., Traced],
+    init: PyTree,
+    body_fun: Callable[..., PyTree],
+    cond_fun: _Condition | None = None,
+) -> PyTree:
+    def attempt(promoted: set[int]) -> PyTree:
         boundary = Boundary(init, promoted)
 
-        def body(*args: Any) -> Any:
+        def body(*args: Any) -> Traced:
             carry = body_fun(*args[:-1], boundary.fill(args[-1]))
             return boundary.cross(carry, "iterations", fixed_shapes=True)
 
-        def lift(cond_fun: Any) -> Callable[..., Any]:
-            return lambda carry: _holds(cond_fun, boundary.fill(carry))
-
-        callbacks = [named(body, name_of(body_fun)), *map(lift, cond_funs)]
-        start = functools.partial(loop, boundary.hollow(init))
+        callbacks: list[Callable[..., object]]
+        callbacks = [as_callback(body_fun, body, 2 if cond_fun is None else 1)]
+        if cond_fun is not None:
+            holds = functools.partial(_holds, cond_fun)
+            callbacks.append(
+                as_callback(cond_fun, lambda c: holds(boundary.fill(c)), 1)
+            )
+        start = functools.partial(loop, boundary.take(init))
         return boundary.fill(call_with_callbacks(start, callbacks))
 
     return until_stable(attempt)
 
 
-def _holds(cond_fun: Any, carry: Any) -> Any:
+def _holds(cond_fun: _Condition, carry: PyTree) -> ArrayLike:
     pred = cond_fun(carry)
     require("the result of while_loop() cond_fun", pred, Expect.BOOL)
     return pred
 
 
-def _loop_while(init: Any, body: Any, cond: Any) -> Any:
+def _loop_while(
+    init: Traced, body: Callable[[Traced], Traced], cond: Callable[[Traced], Array]
+) -> Traced:
     if checkpoint_mode.value == Mode():
         return jax.lax.while_loop(cond, body, init)
 
     # JAX miscounts a batched loop whose condition has effects, so the body tests it.
-    def step(state: Any) -> Any:
+    def step(state: tuple[Array, Traced]) -> tuple[Array, Traced]:
         carry = body(state[1])
         return cond(carry), carry
 
     return jax.lax.while_loop(lambda state: state[0], step, (cond(init), init))[1]
 
 
-def _while_loop(callbacks: Any, init: Any) -> Any:
+def _while_loop(callbacks: _Callbacks, init: PyTree) -> PyTree:
     cond_fun, body_fun = callbacks
     return _trace_loop(_loop_while, init, body_fun, cond_fun)
 
 
-def _while_loop_in_python(callbacks: Any, carry: Any) -> Any:
+def _while_loop_in_python(callbacks: _Callbacks, carry: PyTree) -> PyTree:
     cond_fun, body_fun = callbacks
     while _holds(cond_fun, as_seen_by_jax(carry)):
         carry = as_seen_by_jax(body_fun(carry))
@@ -84,12 +98,10 @@ def while_loop(
     require("while_loop() cond_fun", cond_fun, Expect.FUNCTION)
     require("while_loop() body_fun", body_fun, Expect.FUNCTION)
     callbacks = cond_fun, body_fun
-    return dispatch(
-        "while_loop", _while_loop, _while_loop_in_python, callbacks, init_val
-    )
+    return dispatch(while_loop, _while_loop, _while_loop_in_python, callbacks, init_val)
 
 
-def _hold_static(bound: Any) -> Any:
+def _hold_static(bound: Any) -> _Bound:
     """Keep a concrete bound from being traced: JAX can then differentiate the loop."""
     if isinstance(bound, jax.core.Tracer) and bound.to_concrete_value() is None:
         return bound, None
@@ -97,17 +109,17 @@ def _hold_static(bound: Any) -> Any:
     return operator.index(bound), None if aval.weak_type else aval.dtype
 
 
-def _fori_loop(settings: Any, init: Any) -> Any:
+def _fori_loop(settings: _Settings, init: PyTree) -> PyTree:
     body_fun, bounds, unroll = settings
     lower, upper = (x if dtype is None else np.array(x, dtype) for x, dtype in bounds)
 
-    def loop(init: Any, body: Any) -> Any:
+    def loop(init: Traced, body: Callable[[Array, Traced], Traced]) -> Traced:
         return jax.lax.fori_loop(lower, upper, body, init, unroll=unroll)
 
     return _trace_loop(loop, init, body_fun)
 
 
-def _fori_loop_in_python(settings: Any, carry: Any) -> Any:
+def _fori_loop_in_python(settings: _Settings, carry: PyTree) -> PyTree:
     body_fun, ((lower, _), (upper, _)), _ = settings
     for i in range(lower, upper):
         carry = as_seen_by_jax(body_fun(i, carry))
@@ -132,4 +144,4 @@ def fori_loop(
     require("fori_loop() upper", upper, Expect.INTEGER)
     require("fori_loop() body_fun", body_fun, Expect.FUNCTION)
     settings = body_fun, (_hold_static(lower), _hold_static(upper)), unroll
-    return dispatch("fori_loop", _fori_loop, _fori_loop_in_python, settings, init_val)
+    return dispatch(fori_loop, _fori_loop, _fori_loop_in_python, settings, init_val)

@@ -9,21 +9,26 @@ import equinox as eqx
 import jax
 import jax.core
 import jax.numpy as jnp
+from jaxtyping import Array, PyTree
 
 from jarp_eqx._text import described
-from jarp_eqx._transforms._failed_trace import call_with_callbacks
+from jarp_eqx._transforms._errors import call_with_callbacks, posing_as
 from jarp_eqx._transforms._fallback import as_seen_by_jax
-from jarp_eqx._transforms._signature import name_of, named
+from jarp_eqx._transforms._signature import positional_names
 from jarp_eqx.lax._arguments import Expect, require
-from jarp_eqx.lax._boundary import Boundary, until_stable
+from jarp_eqx.lax._boundary import Boundary, Traced, as_callback, until_stable
 from jarp_eqx.lax._dispatch import dispatch
 from jarp_eqx.lax._outputs import output_boundary, stack, unchanged_numbers
 from jarp_eqx.tree._skeleton import split
 
 _Carry = TypeVar("_Carry")
 
+_Step = Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]
+_Scan = tuple[_Step, dict[str, Any]]  # the function and the options
+_Map = tuple[Callable[[PyTree], PyTree], int | None]  # the function and the batch size
 
-def _pair(result: Any) -> tuple[Any, Any]:
+
+def _pair(result: object) -> tuple[PyTree, PyTree]:
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError(
             f"scan() f must return a pair (carry, output), got {described(result)}."
@@ -31,53 +36,62 @@ def _pair(result: Any) -> tuple[Any, Any]:
     return result[0], result[1]
 
 
-def _scan(settings: Any, operands: Any) -> Any:
+def _scan(settings: _Scan, operands: tuple[PyTree, PyTree]) -> PyTree:
     (f, options), (init, xs) = settings, operands
     inputs = Boundary(xs)
 
-    def attempt(promoted: set[int]) -> Any:
+    def attempt(promoted: set[int]) -> PyTree:
         carries, outputs = Boundary(init, promoted), []
 
-        def step(carry: Any, x: Any) -> tuple[Any, Any]:
+        def step(carry: Traced, x: Traced) -> tuple[Traced, Traced]:
             new, y = _pair(f(carries.fill(carry), inputs.fill(x)))
             unchanged = unchanged_numbers((f, xs, init), (f, xs, new))
             outputs.append(output_boundary(y, unchanged))
             new = carries.cross(new, "iterations", fixed_shapes=True)
-            return new, outputs[-1].hollow(y)
+            return new, outputs[-1].take(y)
 
-        hollow = carries.hollow(init), inputs.hollow(xs)
         carry, ys = call_with_callbacks(
-            lambda step: jax.lax.scan(step, *hollow, **options),
-            [named(step, name_of(f))],
+            lambda step: jax.lax.scan(
+                step, carries.take(init), inputs.take(xs), **options
+            ),
+            [as_callback(f, step, 2)],
         )
         return carries.fill(carry), outputs[-1].fill(ys)
 
     return until_stable(attempt)
 
 
-def _map(settings: Any, xs: Any) -> Any:
+def _map(settings: _Map, xs: PyTree) -> PyTree:
     f, batch_size = settings
-    if batch_size is None:
-        return _as_scan(_scan, f, xs)
     inputs, outputs = Boundary(xs), []
 
-    def step(x: Any) -> Any:
+    def step(x: Traced) -> Traced:
         y = f(inputs.fill(x))
         outputs.append(output_boundary(y, unchanged_numbers((f, xs), (f, xs))))
-        return outputs[-1].hollow(y)
+        return outputs[-1].take(y)
 
-    ys = jax.lax.map(named(step, name_of(f)), inputs.hollow(xs), batch_size=batch_size)
+    if batch_size is None:  # `jax.lax.map` is this scan, but its errors name a lambda
+        names = ["carry", *positional_names(f, 1)]
+        _, ys = call_with_callbacks(
+            lambda step: jax.lax.scan(step, (), inputs.take(xs)),
+            [posing_as(f, lambda carry, x: (carry, step(x)), names)],
+        )
+    else:
+        ys = call_with_callbacks(
+            lambda step: jax.lax.map(step, inputs.take(xs), batch_size=batch_size),
+            [step],
+        )
     return outputs[-1].fill(ys)
 
 
-def _rows(array: Any) -> list[Any]:
+def _rows(array: Array) -> list[Array]:
     if isinstance(array, jax.core.Tracer):
         return list(array)
     with jax.core.eval_context():  # they stay concrete under an outer jit
         return list(array)
 
 
-def _no_outputs(f: Any, carry: Any, xs: Any) -> Any:
+def _no_outputs(f: _Step, carry: PyTree, xs: PyTree) -> PyTree:
     """The outputs of no steps, in the form that one step on zeros gives."""
     arrays, skeleton = split(xs)
     x = skeleton.fill([jnp.zeros_like(a, shape=a.shape[1:]) for a in arrays])
@@ -89,11 +103,11 @@ def _no_outputs(f: Any, carry: Any, xs: Any) -> Any:
     return jnp.zeros(0)
 
 
-def _scan_in_python(settings: Any, operands: Any) -> Any:
+def _scan_in_python(settings: _Scan, operands: tuple[PyTree, PyTree]) -> PyTree:
     (f, options), (init, xs) = settings, operands
     arrays, skeleton = split(xs)
     columns = [_rows(array) for array in arrays]
-    lengths = {len(column) for column in columns} | {options.get("length")} - {None}
+    lengths: set[Any] = {*[len(c) for c in columns], options.get("length")} - {None}
     if len(lengths) != 1:
         raise ValueError(
             f"scan() needs one length from `xs` and `length`, got {sorted(lengths)}."
@@ -108,16 +122,9 @@ def _scan_in_python(settings: Any, operands: Any) -> Any:
     return carry, stack(ys, unchanged_numbers((f, xs, init), (f, xs, carry)))
 
 
-def _without_carry(f: Callable[[Any], Any], carry: Any, x: Any) -> tuple[Any, Any]:
-    return carry, f(x)
-
-
-def _as_scan(scan: Callable[[Any, Any], Any], f: Any, xs: Any) -> Any:
-    return scan((eqx.Partial(_without_carry, f), {}), ((), xs))[1]
-
-
-def _map_in_python(settings: Any, xs: Any) -> Any:
-    return _as_scan(_scan_in_python, settings[0], xs)
+def _map_in_python(settings: _Map, xs: PyTree) -> PyTree:
+    step = eqx.Partial(lambda f, carry, x: (carry, f(x)), settings[0])
+    return _scan_in_python((step, {}), ((), xs))[1]
 
 
 def _static(count: Any) -> Any:
@@ -126,14 +133,14 @@ def _static(count: Any) -> Any:
 
 
 def scan(
-    f: Callable[[_Carry, Any], tuple[_Carry, Any]],
+    f: Callable[[_Carry, PyTree], tuple[_Carry, PyTree]],
     init: _Carry,
-    xs: Any = None,
+    xs: PyTree = None,
     length: int | None = None,
     reverse: bool = False,
     unroll: int | bool = 1,
     _split_transpose: bool = False,
-) -> tuple[_Carry, Any]:
+) -> tuple[_Carry, PyTree]:
     """Carry state along the leading axis of `xs`, as `jax.lax.scan` does.
 
     Metadata in `xs` is the same at each step, and metadata in the outputs comes
@@ -154,10 +161,12 @@ def scan(
         "unroll": _static(unroll),
         "_split_transpose": _split_transpose,
     }
-    return dispatch("scan", _scan, _scan_in_python, (f, options), (init, xs))
+    return dispatch(scan, _scan, _scan_in_python, (f, options), (init, xs))
 
 
-def map(f: Callable[[Any], Any], xs: Any, *, batch_size: int | None = None) -> Any:
+def map(
+    f: Callable[[PyTree], PyTree], xs: PyTree, *, batch_size: int | None = None
+) -> PyTree:
     """Apply `f` along the leading axis of `xs` and stack, as `jax.lax.map` does.
 
     Examples:
@@ -165,4 +174,5 @@ def map(f: Callable[[Any], Any], xs: Any, *, batch_size: int | None = None) -> A
         Array([0, 2, 4], dtype=int32)
     """
     require("map() f", f, Expect.FUNCTION)
-    return dispatch("map", _map, _map_in_python, (f, _static(batch_size)), xs)
+    settings = f, _static(batch_size)
+    return dispatch(map, _map, _map_in_python, settings, xs, jax_traces_anew=True)

@@ -8,17 +8,14 @@ import jax.core
 import numpy as np
 
 from jarp_eqx._text import array_type, described
-from jarp_eqx._transforms._cache import Cache
 from jarp_eqx._transforms._composite import Replacement, check_name, overrides
+from jarp_eqx._transforms._program import find
 from jarp_eqx.trace._blocks import block
 from jarp_eqx.tree._data import is_numeric
 from jarp_eqx.tree._skeleton import split
 
-# The same function gets the same token, and so the programs compiled for it before.
-_tokens: Cache[object] = Cache()
 
-
-def _digest(array: Any) -> Hashable:
+def _digest(array: jax.Array) -> Hashable:
     if isinstance(array, jax.core.Tracer) or not is_numeric(array.dtype):
         return object()
     return array_type(array), hashlib.sha256(np.asarray(array).tobytes()).digest()
@@ -46,7 +43,8 @@ def override(name: str, fn: Callable[..., Any]) -> Iterator[None]:
     arrays, skeleton = split(fn)
     # The arrays of a module are built into the programs, so their contents count.
     contents = tuple(map(_digest, arrays))
-    token = _tokens.get(skeleton, contents, lambda _: object())
+    # The same function gets the same token, and so the programs compiled for it before.
+    token = find(skeleton, (override, contents), object).compiled
     replacement = Replacement(name, token, fn)
     try:
         with overrides((*overrides.value, replacement)):

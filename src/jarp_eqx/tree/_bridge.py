@@ -4,11 +4,18 @@ import collections
 import itertools
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import optree
-from jax.tree_util import is_tree_node, tree_flatten
+from jax.tree_util import (
+    DictKey,
+    KeyPath,
+    SequenceKey,
+    is_tree_node,
+    tree_flatten_with_path,
+)
+from jaxtyping import PyTree
 
 from jarp_eqx.tree._data import TOO_DEEP, PyTreeDef
 
@@ -18,12 +25,13 @@ _known = {tuple, list, type(None), collections.OrderedDict, *_UNORDERED}
 _lock = threading.Lock()
 
 
-def _flatten_node(node: Any) -> tuple[list[Any], PyTreeDef]:
+def _flatten_node(node: PyTree) -> tuple[list[PyTree], PyTreeDef, list[Hashable]]:
     is_child = itertools.count()  # 0 for the node itself
-    return tree_flatten(node, lambda _: next(is_child) > 0)
+    pairs, one_level = tree_flatten_with_path(node, lambda _: next(is_child) > 0)
+    return [child for _, child in pairs], one_level, [keys[0] for keys, _ in pairs]
 
 
-def _unflatten_node(one_level: PyTreeDef, children: Any) -> Any:
+def _unflatten_node(one_level: PyTreeDef, children: Iterable[PyTree]) -> PyTree:
     return one_level.unflatten(children)
 
 
@@ -35,18 +43,19 @@ def _register(cls: type) -> None:
                 cls,
                 _flatten_node,
                 _unflatten_node,
+                path_entry_type=optree.PyTreeEntry,
                 namespace=_NAMESPACE,
             )
             _known.add(cls)
 
 
 def flatten_in_order(
-    tree: Any, stop_at: Callable[[Any], bool] | None = None
-) -> tuple[list[Any], optree.PyTreeSpec, list[Any]]:
+    tree: PyTree, stop_at: Callable[[object], bool] | None = None
+) -> tuple[list[Any], optree.PyTreeSpec, list[tuple[Hashable, ...]]]:
     """Give JAX's leaves, a spec that restores dict order, and each dict's keys."""
     dict_keys = []
 
-    def is_leaf(node: Any) -> bool:
+    def is_leaf(node: PyTree) -> bool:
         cls = type(node)
         if not is_tree_node(cls) or (stop_at is not None and stop_at(node)):
             return True
@@ -61,3 +70,15 @@ def flatten_in_order(
     except RecursionError:
         raise RecursionError(TOO_DEEP) from None
     return leaves, spec, dict_keys
+
+
+def key_paths(spec: optree.PyTreeSpec) -> list[KeyPath]:
+    """JAX's key path for each leaf, found without building the tree."""
+
+    def key(entry: optree.PyTreeEntry) -> Hashable:
+        if isinstance(entry, optree.MappingEntry):
+            return DictKey(entry.entry)
+        is_sequence = isinstance(entry, optree.SequenceEntry)
+        return SequenceKey(entry.entry) if is_sequence else entry.entry
+
+    return [tuple(map(key, accessor)) for accessor in spec.accessors()]

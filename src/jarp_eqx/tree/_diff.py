@@ -1,8 +1,10 @@
 """The differences between two trees that matter to a trace."""
 
 import collections
-from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Literal, NamedTuple
+
+from jaxtyping import PyTree
 
 from jarp_eqx._text import short
 from jarp_eqx.tree._data import abstract, flatten, is_shaped
@@ -11,10 +13,12 @@ from jarp_eqx.tree._walk import StaticValue, children, join, shown, unwrap
 
 
 class Difference(NamedTuple):
+    """One place where two trees differ. As text, it is the core of many errors."""
+
     path: str
     kind: Literal["structure", "shape", "dtype", "weak type", "metadata"]
-    left: Any
-    right: Any
+    left: object
+    right: object
 
     def __str__(self) -> str:
         if self.kind in ("structure", "metadata"):
@@ -33,7 +37,7 @@ class Difference(NamedTuple):
         return f"{text}, in a part that is not shown"
 
 
-def _outline(node: Any) -> str:
+def _outline(node: PyTree) -> str:
     if type(node) is collections.defaultdict:
         return f"defaultdict({short(node.default_factory)}, {short(dict(node))})"
     if isinstance(node, dict):
@@ -43,7 +47,9 @@ def _outline(node: Any) -> str:
     return short(node)
 
 
-def _same_layout(a: Any, b: Any, in_a: dict[Any, Any], in_b: dict[Any, Any]) -> bool:
+def _same_layout(
+    a: PyTree, b: PyTree, in_a: Iterable[Hashable], in_b: Iterable[Hashable]
+) -> bool:
     collect = tuple if isinstance(a, collections.OrderedDict) else frozenset
     if collect(map(fingerprint, in_a)) != collect(map(fingerprint, in_b)):
         return False
@@ -52,7 +58,7 @@ def _same_layout(a: Any, b: Any, in_a: dict[Any, Any], in_b: dict[Any, Any]) -> 
     )
 
 
-def _metadata_differences(path: str, a: Any, b: Any) -> Iterator[Difference]:
+def _metadata_differences(path: str, a: PyTree, b: PyTree) -> Iterator[Difference]:
     inside = []
     if type(a) is type(b) and has_parts(type(a)):
         in_a, in_b = named_parts(a), named_parts(b)
@@ -64,7 +70,7 @@ def _metadata_differences(path: str, a: Any, b: Any) -> Iterator[Difference]:
         yield Difference(path, "metadata", a, b)
 
 
-def _leaf_differences(path: str, a: Any, b: Any) -> Iterator[Difference]:
+def _leaf_differences(path: str, a: PyTree, b: PyTree) -> Iterator[Difference]:
     if is_shaped(a) and is_shaped(b):
         a, b = abstract(a), abstract(b)
         if a.shape != b.shape:
@@ -79,7 +85,7 @@ def _leaf_differences(path: str, a: Any, b: Any) -> Iterator[Difference]:
         yield Difference(path, "structure", unwrap(a), unwrap(b))
 
 
-def differences(a: Any, b: Any) -> Iterator[Difference]:
+def differences(a: PyTree, b: PyTree) -> Iterator[Difference]:
     flatten((a, b))  # refuses a cycle
     pending = [("", a, b)]
     while pending:
@@ -96,13 +102,13 @@ def differences(a: Any, b: Any) -> Iterator[Difference]:
             pending += [(join(path, key), in_a[key], in_b[key]) for key in shared]
 
 
-def first_difference(a: Any, b: Any) -> str:
+def first_difference(a: PyTree, b: PyTree) -> str:
     """Say where two trees with different definitions first differ."""
     found = (d for d in differences(a, b) if d.kind in ("structure", "metadata"))
-    return str(next(found, f"{flatten(a)[1]} vs {flatten(b)[1]}"))
+    return str(next(found, "what a node holds beside its children differs"))
 
 
-def diff(a: Any, b: Any, /) -> list[str]:
+def diff(a: PyTree, b: PyTree, /) -> list[str]:
     """List, by path, the differences that would make `filter_jit` trace again.
 
     Those are structure, shape, dtype, weak type and metadata. The list is empty

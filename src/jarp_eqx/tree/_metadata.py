@@ -11,7 +11,7 @@ import functools
 import inspect
 import types
 from collections.abc import Hashable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import equinox as eqx
 import jax
@@ -195,7 +195,8 @@ def detach(value: _T) -> _T:
     cls: Any = type(value)
     base: Any = next((b for b in _CONTAINERS if issubclass(cls, b)), object)
     if isinstance(value, slice):
-        return cls(*map(detach, _parts(value)))
+        return cast(_T, slice(*map(detach, _parts(value))))
+    copy: Any
     if isinstance(value, tuple | frozenset):
         copy = base.__new__(cls, map(detach, value))
     else:

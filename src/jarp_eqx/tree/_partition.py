@@ -6,25 +6,34 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
+from jaxtyping import PyTree
 
 from jarp_eqx._text import short
 from jarp_eqx.tree._bridge import flatten_in_order
+from jarp_eqx.tree._data import PyTreeDef
 from jarp_eqx.tree._metadata import is_trackable
 from jarp_eqx.tree._pickling import picklable
-from jarp_eqx.tree._skeleton import Skeleton, node_key, split, split_leaves
+from jarp_eqx.tree._skeleton import Skeleton, split_leaves
 
 
 class Hole(enum.Enum):
-    """Where an array was. Pickles name this class and `load`: keep them here."""
+    """Where an array was. Only pickles hold it; they name this class and `load`."""
 
     ARRAY = 0
 
 
 class Static:
-    """The hashable half of a partition: everything but the arrays."""
+    """The hashable half of a partition: everything but the arrays.
 
-    def __init__(self, skeleton: Skeleton, dict_keys: list[Any]) -> None:
+    Its skeleton has optree's spec, which restores the order of dicts. Equality and
+    other trees are judged by JAX's `treedef`, which ignores that order.
+    """
+
+    def __init__(
+        self, skeleton: Skeleton, treedef: PyTreeDef, dict_keys: Sequence[Hashable]
+    ) -> None:
         self.skeleton = skeleton.snapshot()
+        self.treedef = treedef
         self.dict_keys = tuple(dict_keys)
 
     @functools.cached_property
@@ -32,23 +41,17 @@ class Static:
         return sum(self.skeleton.roles.is_array)
 
     @functools.cached_property
-    def template(self) -> Any:
-        """The tree with a `Hole` for each array."""
-        return self.skeleton.fill([Hole.ARRAY] * self.num_arrays)
-
-    @functools.cached_property
     def _key(self) -> Hashable:
-        _, skeleton = split(self.template)
-        return skeleton.key(), node_key(skeleton.treedef)
+        return Skeleton(self.treedef, self.skeleton.roles, self.skeleton.metadata).key()
 
     @functools.cached_property
     def _hash(self) -> int:
         return hash(self._key)
 
     @functools.cached_property
-    def for_jit(self) -> tuple[Any, ...]:
+    def for_jit(self) -> tuple[Hashable, ...]:
         """What `==` lets pass, but a compiled program could tell apart."""
-        may_have_changed = not is_trackable(self.skeleton.metadata())
+        may_have_changed = not is_trackable(self.skeleton.metadata)
         return self.dict_keys, object() if may_have_changed else None
 
     def __hash__(self) -> int:
@@ -58,13 +61,13 @@ class Static:
         return isinstance(other, Static) and self._key == other._key
 
     def __repr__(self) -> str:
-        metadata = short(list(self.skeleton.metadata()))
+        metadata = short(list(self.skeleton.metadata))
         return f"Static({self.num_arrays} arrays, metadata={metadata})"
 
-    def __deepcopy__(self, memo: Any) -> "Static":
+    def __deepcopy__(self, memo: dict[int, object]) -> "Static":
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[[PyTree], "Static"], tuple[PyTree]]:
         # The tree itself is stored, since the format of a treedef is not ours to keep.
         leaves = self.skeleton.leaves([Hole.ARRAY] * self.num_arrays)
         return load, (self.skeleton.treedef.unflatten(map(picklable, leaves)),)
@@ -75,21 +78,21 @@ jax.tree_util.register_pytree_node(
 )
 
 
-def load(template: Any) -> Static:
+def load(template: PyTree) -> Static:
     holes = partition_with(template, lambda leaves: [x is Hole.ARRAY for x in leaves])
     return holes[1]
 
 
 def partition_with(
-    tree: Any, also: Callable[[list[Any]], Sequence[bool]] | None
+    tree: PyTree, also: Callable[[list[Any]], Sequence[bool]] | None
 ) -> tuple[list[Any], Static]:
     """Partition, counting as arrays `also` the leaves that the function marks."""
     leaves, spec, dict_keys = flatten_in_order(tree)
     arrays, skeleton = split_leaves(leaves, spec, also and also(leaves))
-    return arrays, Static(skeleton, dict_keys)
+    return arrays, Static(skeleton, jax.tree.structure(tree), dict_keys)
 
 
-def partition(tree: Any, /) -> tuple[list[Any], Static]:
+def partition(tree: PyTree, /) -> tuple[list[Any], Static]:
     """Separate a tree's arrays from everything else.
 
     Returns:
@@ -106,7 +109,7 @@ def partition(tree: Any, /) -> tuple[list[Any], Static]:
     return partition_with(tree, None)
 
 
-def combine(arrays: Sequence[Any], static: Static, /) -> Any:
+def combine(arrays: Sequence[Any], static: Static, /) -> PyTree:
     """Rebuild the tree that [`partition`][jarp_eqx.tree.partition] took apart.
 
     Examples:
