@@ -1,13 +1,16 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import inspect
+import sys
 import typing
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import TYPE_CHECKING, Literal, Protocol
 
 import jax
 import jax.numpy as jnp
+import jaxtyping
 import pytest
 from jaxtyping import Array, Float, Int, PyTree, TypeCheckError
 from support import counted
@@ -87,7 +90,7 @@ def test_an_annotation_that_cannot_be_resolved_is_skipped_alone():
         (tuple[int, str], (1, "a", 2), ":"),
         (Literal["a"], "b", ":"),
         (Int[Array, ""], jnp.ones(()), ":"),
-        (PyTree[Float[Array, " n"]], (jnp.ones(1), jnp.ones(2)), ":"),
+        (PyTree[Float[Array, " n"]], (jnp.ones(1), jnp.ones(2)), r"\[1\]"),
     ],
 )
 def test_every_item_of_a_container_is_checked(hint, value, path):
@@ -127,3 +130,168 @@ def test_typed_works_under_vmap_and_grad():
 def test_a_class_is_refused():
     with pytest.raises(TypeError, match=r"jarp\.define"):
         jarp.typed(dict)
+
+
+def test_a_generator_leaves_the_aliases_in_its_annotation_alone():
+    scalar = Float[Array, ""]
+
+    def count(start):
+        yield start
+
+    count.__annotations__ = {"start": scalar, "return": Iterator[scalar]}
+    assert list(jarp.typed(count)(jnp.ones(()))) == [1]
+    assert not isinstance("text", scalar)
+    with pytest.raises(TypeCheckError, match="argument start"):
+        jarp.typed(count)("text")
+
+
+def test_a_comparison_may_return_not_implemented():
+    class Metre:
+        @jarp.typed
+        def __eq__(self, other: object) -> bool:
+            return isinstance(other, Metre) or NotImplemented
+
+        @jarp.typed
+        def equals(self) -> bool:
+            return NotImplemented
+
+    assert Metre() == Metre() != 1
+    with pytest.raises(TypeCheckError, match="return value"):
+        Metre().equals()
+
+
+def test_a_coroutine_is_checked_in_its_own_axes_while_others_run():
+    @jarp.typed
+    async def grow(x: Float[Array, " n"], by: int) -> Float[Array, " n"]:
+        await asyncio.sleep(0)
+        return jnp.pad(x, (0, by))
+
+    async def together(*calls):
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    assert inspect.iscoroutinefunction(grow)
+    calls = [(jnp.ones(2), 0), (jnp.ones(3), 0), (jnp.ones(2), 1), ("x", 0)]
+    two, three, grown, text = asyncio.run(together(*(grow(*c) for c in calls)))
+    assert (two.shape, three.shape) == ((2,), (3,))
+    assert "return value" in str(grown)
+    assert "set by argument x" in str(grown)
+    assert "argument x: expected" in str(text)
+    with jarp.options(typecheck=False):
+        assert asyncio.run(grow(jnp.ones(2), 1)).shape == (3,)
+
+
+@pytest.mark.parametrize("typed_first", [True, False])
+def test_context_managers(typed_first):
+    def plain(k: int) -> Iterator[int]:
+        yield k
+
+    async def waiting(k: int) -> AsyncIterator[int]:
+        yield k
+
+    def decorate(manager, fn):
+        return manager(jarp.typed(fn)) if typed_first else jarp.typed(manager(fn))
+
+    async def enter(k):
+        async with decorate(contextlib.asynccontextmanager, waiting)(k) as value:
+            return value
+
+    with decorate(contextlib.contextmanager, plain)(1) as value:
+        assert value == asyncio.run(enter(1)) == 1
+    with pytest.raises(TypeCheckError, match="argument k"):
+        decorate(contextlib.contextmanager, plain)("1")
+    with pytest.raises(TypeCheckError, match="argument k"):
+        asyncio.run(enter("1"))
+
+
+def test_a_property():
+    class Dial:
+        @jarp.typed
+        @property
+        def level(self) -> int:
+            return "high"
+
+    with pytest.raises(TypeCheckError, match="return value"):
+        _ = Dial().level
+
+
+def test_jaxtypings_switch_turns_off_functions_classes_and_replace(monkeypatch):
+    class Point(jarp.Module):
+        x: Float[Array, "2"] = jarp.array()
+
+    point = Point([0.0, 0.0])
+    monkeypatch.setattr(jaxtyping.config, "jaxtyping_disable", True)
+    assert matvec(jnp.ones(2), jnp.ones(2)) == 2
+    assert Point([0.0]).x.shape == jarp.replace(point, x=[0.0]).x.shape == (1,)
+
+
+@pytest.mark.parametrize(
+    "decorate",
+    [
+        lambda fn: jarp.typed(typing.no_type_check(fn)),
+        lambda fn: typing.no_type_check(jarp.typed(fn)),
+    ],
+)
+def test_no_type_check_on_a_function(decorate):
+    def double(x: int):
+        return 2 * x
+
+    assert decorate(double)("a") == "aa"
+
+
+def test_no_type_check_on_a_class_spares_only_its_own_fields():
+    @typing.no_type_check
+    class Loose(jarp.Module):
+        a: int
+
+    class Strict(Loose):
+        b: int
+
+    assert Loose("a").a == Strict("a", 1).a == "a"
+    with pytest.raises(TypeCheckError, match=r"Strict\.b"):
+        Strict("a", "b")
+
+
+def test_the_body_shares_the_axes_and_a_default_is_a_variable():
+    @jarp.typed
+    def fits(x: Float[Array, " n"], y, extra=1) -> bool:
+        return isinstance(y, Float[Array, " n+{extra}"])
+
+    assert fits(jnp.ones(2), jnp.ones(3))
+    assert not fits(jnp.ones(2), jnp.ones(2))
+
+
+def test_unpacked_variadic_arguments():
+    @jarp.typed
+    def row(*cells: *tuple[int, *tuple[str, ...]]):
+        return cells
+
+    assert row(1, "a", "b") == (1, "a", "b")
+    with pytest.raises(TypeCheckError, match=r"cells\[2\]: expected str"):
+        row(1, "a", 2)
+
+
+def test_a_call_that_does_not_bind_names_the_function():
+    with pytest.raises(TypeError, match=r"matvec\(\) missing .* 'x'"):
+        matvec(jnp.ones((1, 1)))
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are eager")
+def test_deferred_annotations_name_the_class_being_defined():
+    source = """
+class A(jarp.Module):
+    @jarp.typed
+    def pick(self, other) -> A:
+        return other
+
+@jarp.typed
+def charge(price: Unknown, count: int): ...
+"""
+    names = {"jarp": jarp}
+    for _ in range(2):  # the second time, the old `A` is still there
+        exec(compile(source, "cell", "exec", dont_inherit=True), names)
+        a = names["A"]()
+        assert a.pick(a) is a
+        with pytest.raises(TypeCheckError, match="return value: expected A"):
+            a.pick(1)
+    with pytest.raises(TypeCheckError, match="argument count"):
+        names["charge"]("any", "one")

@@ -20,7 +20,6 @@ from jarp_eqx._classes._markers import (
     support_markers,
 )
 from jarp_eqx._classes._replace import replace
-from jarp_eqx._options import option
 from jarp_eqx._typecheck import enclosing_names
 
 if TYPE_CHECKING:
@@ -35,7 +34,7 @@ def _with_field_checks(cls: type, own: Callable[[Any], None] | None) -> Any:
     """Equinox calls the most derived `__check_init__` first, after converting."""
 
     def __check_init__(self: Any) -> None:
-        if type(self) is cls and option("typecheck"):
+        if type(self) is cls:
             check_fields(self)
         if own is not None:
             own(self)
@@ -122,9 +121,7 @@ class ModuleMeta(EquinoxMeta):
             return mcs.__new__(mcs, name, bases, namespace, kw_only=True, **kwargs)
         if kw_only:
             del cls.__annotations__["_"]
-        cls.__jarp_names__ = enclosing_names(
-            cls.__qualname__, cls.__annotations__.values()
-        )
+        cls.__jarp_names__ = enclosing_names(cls)
         cls.__check_init__ = _with_field_checks(cls, namespace.get("__check_init__"))
         if cls.__jarp_kind__ == "frozen_static":
             _box_every_field(cls)

@@ -1,17 +1,24 @@
-"""Runtime checks of annotations, by jaxtyping and beartype."""
+"""Runtime checks of annotations.
 
-from jarp_eqx._typecheck._annotations import compile_annotation, enclosing_names
-from jarp_eqx._typecheck._axes import mismatch_in_own_scope
-from jarp_eqx._typecheck._hints import compile_hint
-from jarp_eqx._typecheck._mismatch import Check, Mismatch
-from jarp_eqx._typecheck._typed import typed
+jaxtyping judges each array, and beartype each other value. We walk the containers
+between them, to reach every item and to name the one that does not fit.
+"""
+
+from jarp_eqx._typecheck._annotations import annotations_of, enclosing_names
+from jarp_eqx._typecheck._batch import Batch, on_tracers
+from jarp_eqx._typecheck._hints import Check, compile_hint, fields_of
+from jarp_eqx._typecheck._mismatch import Mismatch
+from jarp_eqx._typecheck._typed import checks_are_on, typed
 
 __all__ = [
+    "Batch",
     "Check",
     "Mismatch",
-    "compile_annotation",
+    "annotations_of",
+    "checks_are_on",
     "compile_hint",
     "enclosing_names",
-    "mismatch_in_own_scope",
+    "fields_of",
+    "on_tracers",
     "typed",
 ]

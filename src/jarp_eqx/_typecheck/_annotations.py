@@ -1,35 +1,114 @@
-"""Read and resolve annotations."""
+"""Read annotations, and resolve the names in them."""
 
+import dataclasses
 import inspect
 import re
+import sys
+import types
 import typing
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
-from jarp_eqx._typecheck._hints import _accept, compile_hint
-from jarp_eqx._typecheck._mismatch import Check
+# A resolved annotation. Python has no type for these.
+Hint: TypeAlias = Any
+
+if sys.version_info >= (3, 14):
+    from annotationlib import Format, get_annotations
+
+    # Annotations are evaluated when they are read, and may name what is not there yet.
+    def annotations_of(owner: object) -> dict[str, Hint]:
+        return get_annotations(owner, format=Format.FORWARDREF)
+
+    def signature_of(fn: Callable[..., object]) -> inspect.Signature:
+        return inspect.signature(fn, annotation_format=Format.FORWARDREF)
+
+    def _unevaluated(owner: object) -> dict[str, Hint]:
+        return get_annotations(owner, format=Format.STRING)
+
+else:
+    annotations_of = _unevaluated = inspect.get_annotations
+    signature_of = inspect.signature
 
 
-def enclosing_names(qualname: str, annotations: Iterable[Any]) -> dict[str, Any]:
-    """What string annotations name among the locals of the enclosing functions."""
-    used = {n for a in annotations if isinstance(a, str) for n in re.findall(r"\w+", a)}
+def enclosing_names(owner: Callable[..., object]) -> dict[str, object]:
+    """What string annotations name among the locals of the enclosing functions.
+
+    Call this while `owner` is being defined: afterwards those frames are gone.
+    """
+    qualname = getattr(owner, "__qualname__", "")
+    if "<locals>" not in qualname:
+        return {}
+    texts = [text for text in _unevaluated(owner).values() if isinstance(text, str)]
+    used = set(re.findall(r"\w+", " ".join(texts)))
     found, frame = {}, inspect.currentframe()
-    while used and frame and "<locals>" in qualname:
+    while used and frame:
         if qualname.startswith(f"{frame.f_code.co_qualname}.<locals>."):
             found = {n: v for n, v in frame.f_locals.items() if n in used} | found
         frame = frame.f_back
     return found
 
 
-def compile_annotation(
-    annotation: Any, module_names: dict[str, Any], local_names: Mapping[str, Any]
-) -> Check:
-    """Resolve one annotation by itself, so that a bad one disables only its check."""
-    holder = type("holder", (), {"__annotations__": {"value": annotation}})
-    try:
-        hints = typing.get_type_hints(
-            holder, module_names, dict(local_names), include_extras=True
-        )
-    except Exception:  # evaluating a string annotation can raise anything
-        return _accept
-    return compile_hint(hints["value"])
+def _type_parameters(owner: object) -> dict[str, object]:
+    return {p.__name__: p for p in getattr(owner, "__type_params__", ())}
+
+
+def _exists_only_for_type_checkers(error: Exception) -> bool:
+    """Whether `error` is about a lazy submodule, or a class generic only in stubs."""
+    if isinstance(error, AttributeError):
+        return isinstance(error.obj, types.ModuleType | type)
+    return isinstance(error, TypeError) and "is not subscriptable" in str(error)
+
+
+class Namespace(NamedTuple):
+    """The names that one annotation can see, and where it stands, for errors."""
+
+    subject: str
+    module_names: dict[str, object]
+    local_names: Mapping[str, object]
+    self_type: Hint = Any  # a function is decorated before its class exists
+
+    @classmethod
+    def of_function(
+        cls, fn: Callable[..., object], subject: str, enclosing: Mapping[str, object]
+    ) -> "Namespace":
+        fn = inspect.unwrap(fn)
+        local_names = {**enclosing, **_type_parameters(fn)}
+        return cls(subject, getattr(fn, "__globals__", {}), local_names)
+
+    @classmethod
+    def of_field(cls, owner: type, name: str) -> "Namespace":
+        """`owner` is the class whose body declares the field."""
+        fields = {field.name for field in dataclasses.fields(owner)}
+        # The default of a field may be a class, but is no type alias.
+        nested = {n: v for n, v in vars(owner).items() if n not in fields}
+        local_names = {
+            **nested.get("__jarp_names__", {}),
+            **{n: v for n, v in nested.items() if isinstance(v, type)},
+            **_type_parameters(owner),
+            owner.__name__: owner,
+            "Self": owner,
+        }
+        module_names = getattr(sys.modules.get(owner.__module__), "__dict__", {})
+        return cls(f"{owner.__name__}.{name}", module_names, local_names, owner)
+
+    def resolve(self, annotation: Hint) -> Hint:
+        """Evaluate the strings in an annotation. An unknown name stands for `Any`."""
+        holder = type("holder", (), {"__annotations__": {"value": annotation}})
+        unknown: dict[str, object] = {}
+        while True:
+            try:
+                names = {**self.local_names, **unknown}
+                return typing.get_type_hints(
+                    holder, self.module_names, names, include_extras=True
+                )["value"]
+            except Exception as error:  # evaluating a string can raise anything
+                name = error.name if isinstance(error, NameError) else None
+                if name and name not in unknown:
+                    unknown[name] = Any
+                elif _exists_only_for_type_checkers(error) or (
+                    unknown and not isinstance(error, ValueError)  # as in `Any(1)`
+                ):
+                    return Any
+                else:
+                    error.add_note(f"Correct the annotation of {self.subject}.")
+                    raise

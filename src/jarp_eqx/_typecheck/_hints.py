@@ -1,111 +1,236 @@
-"""Turn an annotation into a check."""
+"""Turn an annotation into a walk over the value."""
 
-import collections.abc
+import collections
+import contextlib
+import dataclasses
+import functools
 import types
 import typing
-import warnings
-from collections.abc import Iterable
-from typing import Any
+import weakref
+from collections import abc
+from collections.abc import Callable, Iterator, Mapping
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
+import equinox as eqx
 import jaxtyping
 
-from jarp_eqx._typecheck._mismatch import Check, Mismatch
+from jarp_eqx._typecheck import _containers as containers
+from jarp_eqx._typecheck._annotations import Hint, Namespace, annotations_of
+from jarp_eqx._typecheck._axes import Axes, Walk
+from jarp_eqx._typecheck._batch import Leading, batch_walk
+from jarp_eqx._typecheck._fields import Fields, module_walk
+from jarp_eqx._typecheck._leaves import accept, array_walk, beartype_walk
+from jarp_eqx._typecheck._mismatch import Mismatch, hint_text
 
-_COLLECTIONS = (
-    *(list, tuple, set, frozenset, collections.deque),
-    *(collections.abc.Sequence, collections.abc.MutableSequence, collections.abc.Set),
-)
-_MAPPINGS = (
-    *(dict, collections.OrderedDict, collections.defaultdict),
-    *(collections.abc.Mapping, collections.abc.MutableMapping),
-)
+Check: TypeAlias = Callable[[object], Mismatch | None]
 
-
-def _accept(value: Any) -> None:
-    """The check of an annotation that says nothing, or that cannot be understood."""
+_CONTAINERS = (tuple, *containers.COLLECTIONS, *containers.MAPPINGS)
 
 
-def _beartype_check(hint: Any) -> Check:
-    # Importing beartype is slow, so it waits for the first check.
-    from beartype import BeartypeConf
-    from beartype.door import is_bearable
-    from beartype.roar import BeartypeException
-
-    conf = BeartypeConf(is_pep484_tower=True)
-    try:
-        # beartype warns about older spellings of a hint when it first sees them.
-        with warnings.catch_warnings(action="ignore"):
-            is_bearable(None, hint, conf=conf)
-    except BeartypeException:
-        return _accept
-
-    def check(value: Any) -> Mismatch | None:
-        fits = type(value) is hint or is_bearable(value, hint, conf=conf)
-        return None if fits else Mismatch(hint, value)
-
-    return check
+def _is_subclass(hint: Hint, base: Hint) -> bool:
+    return isinstance(hint, type) and base in hint.__mro__
 
 
-def _array_check(hint: Any) -> Check:
-    def check(value: Any) -> Mismatch | None:
-        reason = hint.__instancecheck_str__(value)
-        return Mismatch(hint, value, reason) if reason else None
-
-    return check
+def _is_alias(hint: Hint) -> bool:
+    """Whether `hint` comes from a `type` statement, or from its backport."""
+    return type(hint).__name__ == "TypeAliasType"
 
 
-def _union_check(hint: Any) -> Check:
-    alternatives = [compile_hint(part) for part in typing.get_args(hint)]
-
-    def check(value: Any) -> Mismatch | None:
-        closest = Mismatch(hint, value)
-        for alternative in alternatives:
-            if (mismatch := alternative(value)) is None:
-                return None
-            if mismatch.path or "size" in mismatch.reason:
-                closest = mismatch
-        return closest
-
-    return check
+def _substitute(hint: Hint, values: Mapping[object, Hint]) -> Hint:
+    if isinstance(hint, TypeVar):
+        return values.get(hint, hint)
+    parameters = getattr(hint, "__parameters__", ())
+    if typing.get_origin(hint) and parameters and set(parameters) <= values.keys():
+        return hint[tuple(values[parameter] for parameter in parameters)]
+    return hint
 
 
-def _container_check(hint: Any, origin: type, arguments: tuple[Any, ...]) -> Check:
-    """Check every item, where beartype would sample one."""
-    is_record = origin is tuple and arguments[-1] is not ...
-    checks = [compile_hint(argument) for argument in arguments if argument is not ...]
-
-    def items(value: Any) -> Iterable[tuple[Any, Any, Check]]:
-        if origin in _MAPPINGS:
-            for key, item in value.items():
-                yield key, key, checks[0]
-                yield key, item, checks[-1]
-        else:
-            for index, item in enumerate(value):
-                yield index, item, checks[index if is_record else 0]
-
-    def check(value: Any) -> Mismatch | None:
-        if not isinstance(value, origin) or (is_record and len(value) != len(checks)):
-            return Mismatch(hint, value)
-        for key, item, check_item in items(value):
-            if mismatch := check_item(item):
-                return mismatch._replace(path=f"[{key!r}]{mismatch.path}")
-        return None
-
-    return check
+def _type_arguments(generic: Hint, arguments: tuple[Hint, ...]) -> dict[object, Hint]:
+    """What `generic[arguments]` puts for each type variable, where that is plain."""
+    sources = (generic, *getattr(generic, "__orig_bases__", ()))
+    parameters = {p: None for s in sources for p in getattr(s, "__parameters__", ())}
+    is_plain = all(isinstance(parameter, TypeVar) for parameter in parameters)
+    return dict(zip(parameters, arguments, strict=False)) if is_plain else {}
 
 
-def compile_hint(hint: Any) -> Check:
+def is_unpacked(hint: Hint) -> bool:
+    """Whether `hint` is `*Ts` or `*tuple[...]`, in either spelling."""
+    starred = isinstance(hint, types.GenericAlias) and hint.__unpacked__
+    return starred or typing.get_origin(hint) is typing.Unpack
+
+
+def _tuple_parts(hint: Hint) -> Iterator[tuple[Hint, bool]]:
+    """The hints of a tuple's items, and for each whether it repeats."""
+    if typing.get_origin(hint) is typing.Unpack:
+        (hint,) = typing.get_args(hint)
+    arguments = typing.get_args(hint)
+    if typing.get_origin(hint) is not tuple or hint is typing.Tuple:  # noqa: UP006
+        yield Any, True
+    elif arguments and arguments[-1] is ...:
+        yield arguments[0], True
+    else:
+        for part in arguments:
+            yield from _tuple_parts(part) if is_unpacked(part) else [(part, False)]
+
+
+def _needs_undoing(choice: Hint) -> bool:
+    """Whether to try an alternative of a union on a copy of the axes."""
+    if isinstance(choice, type) and choice.__module__ in ("builtins", "jaxtyping"):
+        return False  # it binds all of its names or none
+    return "PyTree" not in str(choice)  # a copy would lose the names of structures
+
+
+@dataclasses.dataclass
+class Compiler:
+    """Compiles the annotation of one argument or field.
+
+    It takes a hint apart only to reach the containers, arrays and modules in it.
+    Whatever is left goes to beartype whole.
+    """
+
+    names: Namespace
+    # What a module must satisfy: its class, also its shapes, or also the caller's axes.
+    modules: Literal["class", "shapes", "shared"] = "class"
+    reads_variables: bool = False  # set when an axis may be written as "{k}"
+
+    def compile(self, hint: Hint) -> Walk:
+        origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+        self.reads_variables |= "{" in str(hint) or _is_alias(origin or hint)
+        if _is_subclass(hint, jaxtyping.AbstractArray):
+            return array_walk(hint)
+        if _is_subclass(hint, jaxtyping.PyTree):
+            return self._pytree(hint)
+        if origin in (typing.Union, types.UnionType):
+            return self._union(hint, arguments)
+        if origin is Annotated:
+            return self._annotated(hint, *arguments)
+        if origin in _CONTAINERS and arguments:
+            return self._container(hint, origin, arguments)
+        if _is_alias(origin or hint) or isinstance(hint, str | typing.ForwardRef):
+            # An alias may name itself, so each level is compiled when it is reached.
+            later = functools.cache(lambda: self.compile(self._expand(hint)))
+            return lambda value, path, axes: later()(value, path, axes)
+        if origin is typing.Final:
+            return self.compile(arguments[0])
+        if isinstance(hint, typing.NewType):
+            return self.compile(hint.__supertype__)
+        if isinstance(hint, TypeVar):
+            return self._variable(hint)
+        if hint is typing.Self:
+            return self.compile(self.names.self_type)
+        return self._leaf(hint, origin, arguments)
+
+    def _expand(self, hint: Hint) -> Hint:
+        alias = typing.get_origin(hint) or hint
+        if not _is_alias(alias):
+            return self.names.resolve(hint)
+        try:
+            value = alias.__value__
+        except NameError:
+            return Any
+        return _substitute(value, _type_arguments(alias, typing.get_args(hint)))
+
+    def _variable(self, hint: TypeVar) -> Walk:
+        with contextlib.suppress(NameError):  # bounds are evaluated when read
+            if choices := hint.__constraints__:
+                return self._union(" | ".join(map(hint_text, choices)), choices)
+            if hint.__bound__:
+                return self.compile(hint.__bound__)
+        return self.compile(Any)
+
+    def _leaf(self, hint: Hint, origin: Hint, arguments: tuple[Hint, ...]) -> Walk:
+        # A class may derive from a container hint, as in `class Row(list[int])`.
+        cls = origin or hint
+        is_container = isinstance(cls, type) and issubclass(cls, abc.Iterable)
+        bases = getattr(cls, "__orig_bases__", ()) if is_container else ()
+        values = _type_arguments(cls, arguments)
+        parts = [
+            self.compile(_substitute(base, values))
+            for base in bases
+            if isinstance(parent := typing.get_origin(base), type)
+            and issubclass(parent, abc.Iterable)
+        ]
+        if hint is not Any and not is_unpacked(hint):
+            parts.insert(0, beartype_walk(hint))
+        if self.modules != "class":
+            parts.append(module_walk(fields_of, self.modules == "shared"))
+        if len(parts) > 1:
+            return containers.all_walk(*parts)
+        return parts[0] if parts else accept
+
+    def _union(self, hint: Hint, arguments: tuple[Hint, ...]) -> Walk:
+        choices = [choice for choice in arguments if choice is not types.NoneType]
+        walks = [self.compile(choice) for choice in choices]
+        for i, choice in enumerate(choices[:-1]):
+            if _needs_undoing(choice):
+                walks[i] = containers.undone_if_refused(walks[i])
+        return containers.union_walk(hint, walks, len(choices) < len(arguments))
+
+    def _annotated(self, hint: Hint, inner: Hint, *notes: object) -> Walk:
+        *earlier, last = notes
+        rest: Hint = Annotated[(inner, *earlier)] if earlier else inner  # pyright: ignore[reportInvalidTypeForm]
+        if isinstance(last, Leading):
+            modules = "shared" if self.modules == "shared" else "shapes"
+            return batch_walk(hint, last, Compiler(self.names, modules).compile(rest))
+        if type(last).__module__.startswith("beartype."):  # a validator
+            validate = beartype_walk(Annotated[object, last])
+            return containers.all_walk(self.compile(rest), validate)
+        return self.compile(rest)
+
+    def _container(self, hint: Hint, origin: type, arguments: tuple[Hint, ...]) -> Walk:
+        if origin is tuple:
+            parts = list(_tuple_parts(hint))
+            repeated = next((i for i, (_, many) in enumerate(parts) if many), None)
+            walks = [self.compile(part) for part, _ in parts]
+            return containers.tuple_walk(hint, walks, repeated)
+        if origin in containers.MAPPINGS:
+            key, item = self.compile(arguments[0]), self.compile(arguments[-1])
+            return containers.mapping_walk(hint, key, item)
+        if origin is collections.Counter:
+            return containers.mapping_walk(hint, self.compile(arguments[0]), accept)
+        item = tuple[arguments] if origin is abc.ItemsView else arguments[0]  # pyright: ignore[reportInvalidTypeForm]
+        return containers.collection_walk(hint, self.compile(item))
+
+    def _pytree(self, hint: Hint) -> Walk:
+        """jaxtyping checks a `PyTree[...]`, but sees no path, batch or field in it."""
+        leaf: Hint = getattr(hint, "leaftype", object)
+        cls: Hint = leaf.__origin__ if typing.get_origin(leaf) is Annotated else leaf
+        is_array = _is_subclass(cls, jaxtyping.AbstractArray) and "?" not in cls.dim_str
+        if not is_array and not _is_subclass(cls, eqx.Module):
+            return beartype_walk(hint)
+        leaves = containers.leaves_walk(
+            self.compile(leaf), lambda node: not is_array and isinstance(node, cls)
+        )
+        leaves = containers.undone_if_refused(leaves)
+        if hint.structure is None:
+            return leaves
+        return containers.all_walk(leaves, beartype_walk(hint))
+
+
+def compile_hint(hint: Hint) -> Check:
     """Turn a resolved annotation into a function that finds a mismatch."""
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if hint is Any:
-        return _accept
-    if origin is None and isinstance(hint, type):
-        if issubclass(hint, jaxtyping.AbstractArray):
-            return _array_check(hint)
-    elif origin in (typing.Union, types.UnionType):
-        return _union_check(hint)
-    elif origin is typing.Final:
-        return compile_hint(arguments[0])
-    elif arguments and origin in _COLLECTIONS + _MAPPINGS:
-        return _container_check(hint, origin, arguments)
-    return _beartype_check(hint)
+    walk = Compiler(Namespace("a value", {}, {})).compile(hint)
+    return lambda value: walk(value, "", Axes())
+
+
+_fields: weakref.WeakKeyDictionary[type, Fields] = weakref.WeakKeyDictionary()
+
+
+def fields_of(cls: type) -> Fields:
+    """Compiled at first use, when the names defined below the class exist."""
+    if (known := _fields.get(cls)) is not None:
+        return known
+    hints, walks, reads_fields = {}, {}, False
+    for field in dataclasses.fields(cls):
+        name = field.name
+        owner = next((c for c in cls.__mro__ if _declares(c, name)), cls)
+        compiler = Compiler(Namespace.of_field(owner, name))
+        is_off = any(vars(c).get("__no_type_check__") for c in (cls, owner))
+        hints[name] = Any if is_off else compiler.names.resolve(field.type)
+        walks[name] = compiler.compile(hints[name])
+        reads_fields |= compiler.reads_variables
+    return _fields.setdefault(cls, Fields(hints, walks, reads_fields))
+
+
+def _declares(cls: type, name: str) -> bool:
+    return dataclasses.is_dataclass(cls) and name in annotations_of(cls)

@@ -2,86 +2,202 @@
 
 import functools
 import inspect
-import typing
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar, cast, overload
 
 import jaxtyping
 
 from jarp_eqx._options import option
 from jarp_eqx._text import short
-from jarp_eqx._typecheck._annotations import compile_annotation, enclosing_names
-from jarp_eqx._typecheck._axes import _first_mismatch
-from jarp_eqx._typecheck._hints import _accept
-from jarp_eqx._typecheck._mismatch import Check
+from jarp_eqx._typecheck._annotations import (
+    Hint,
+    Namespace,
+    enclosing_names,
+    signature_of,
+)
+from jarp_eqx._typecheck._axes import Axes, Walk
+from jarp_eqx._typecheck._hints import Compiler, is_unpacked
+from jarp_eqx._typecheck._leaves import accept
+from jarp_eqx._typecheck._mismatch import Mismatch
 
-_F = TypeVar("_F", bound=Callable[..., Any])
+_F = TypeVar("_F", bound=Callable[..., object])
+
+_SUSPENDING = (
+    inspect.isgeneratorfunction,
+    inspect.isasyncgenfunction,
+    inspect.iscoroutinefunction,
+)
 
 
-def typed(fn: _F, /) -> _F:
+def checks_are_on() -> bool:
+    """Whether neither our option nor jaxtyping's has switched the checks off."""
+    return option("typecheck") and not jaxtyping.config.jaxtyping_disable
+
+
+class _Contract:
+    """The annotations of one function, and the checks that they ask of a call.
+
+    They are read at the first call, so that names defined below the function exist.
+    """
+
+    def __init__(self, fn: Callable[..., object], share_axes: bool) -> None:
+        self.fn, self.share_axes = fn, share_axes
+        self.name = getattr(fn, "__qualname__", type(fn).__name__)
+        self.enclosing = enclosing_names(fn)
+
+    @functools.cached_property
+    def signature(self) -> inspect.Signature:
+        return signature_of(self.fn)
+
+    def _compile(
+        self, subject: str, annotation: Hint, is_variadic: bool = False
+    ) -> Walk:
+        names = Namespace.of_function(
+            self.fn, f"{self.name}() {subject}", self.enclosing
+        )
+        hint = (
+            Any if annotation is inspect.Signature.empty else names.resolve(annotation)
+        )
+        if is_variadic:
+            hint = tuple[hint] if is_unpacked(hint) else tuple[hint, ...]
+        return Compiler(names, "shared" if self.share_axes else "class").compile(hint)
+
+    @functools.cached_property
+    def parameters(self) -> dict[str, Walk]:
+        return {
+            name: self._compile(
+                f"argument {name}", p.annotation, p.kind is p.VAR_POSITIONAL
+            )
+            for name, p in self.signature.parameters.items()
+        }
+
+    @functools.cached_property
+    def result(self) -> Walk:
+        # Over `contextmanager`, the annotation is that of the generator inside.
+        inner = inspect.unwrap(self.fn)
+        if any(test(inner) and not test(self.fn) for test in _SUSPENDING):
+            return accept
+        return self._compile("return value", self.signature.return_annotation)
+
+    def _items(self, given: Mapping[str, Any]) -> Iterator[tuple[Walk, object, str]]:
+        for name, value in given.items():
+            walk = self.parameters[name]
+            if self.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD:
+                yield from ((walk, x, f"argument {key}") for key, x in value.items())
+            else:
+                yield walk, value, f"argument {name}"
+
+    def bind(
+        self, args: tuple[object, ...], kwargs: Mapping[str, object]
+    ) -> tuple[Axes, list[tuple[Walk, object, str]]]:
+        """The axis names of a new call, and its arguments. Defaults are trusted."""
+        try:
+            bound = self.signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{self.name}() {error}") from None
+        items = list(self._items(bound.arguments))
+        bound.apply_defaults()
+        return Axes(bound.arguments), items
+
+    def check_result(self, result: object, axes: Axes) -> Mismatch | None:
+        if result is NotImplemented and self.name.endswith("__"):  # as from `__eq__`
+            return None
+        return axes.check([(self.result, result, "return value")])
+
+    def require(self, mismatch: Mismatch | None) -> None:
+        if mismatch:
+            raise mismatch.error(f"{self.name}() ")
+
+    def call(self, args: tuple[object, ...], kwargs: Mapping[str, object]) -> object:
+        axes, items = self.bind(args, kwargs)
+
+        # The body runs in the scope too, so that its `isinstance` tests share names.
+        def job() -> tuple[object, Mismatch | None]:
+            if mismatch := axes.check(items):
+                return None, mismatch
+            result = self.fn(*args, **kwargs)
+            return result, self.check_result(result, axes)
+
+        result, mismatch = axes.run(job)
+        self.require(mismatch)  # outside, where jaxtyping adds no note about treedefs
+        return result
+
+    async def call_async(
+        self, args: tuple[object, ...], kwargs: Mapping[str, object]
+    ) -> object:
+        # A scope belongs to the thread, so it must be closed while other tasks run.
+        axes, items = self.bind(args, kwargs)
+        self.require(axes.run(lambda: axes.check(items)))
+        result = await cast(Any, self.fn(*args, **kwargs))
+        self.require(axes.run(lambda: self.check_result(result, axes)))
+        return result
+
+
+def _wrap(fn: Callable[..., Any], share_axes: bool) -> Callable[..., object]:
+    contract = _Contract(fn, share_axes)
+
+    def is_on() -> bool:
+        return checks_are_on() and not attributes.get("__no_type_check__")
+
+    def call(*args: object, **kwargs: object) -> object:
+        return contract.call(args, kwargs) if is_on() else fn(*args, **kwargs)
+
+    async def call_async(*args: object, **kwargs: object) -> object:
+        if is_on():
+            return await contract.call_async(args, kwargs)
+        return await fn(*args, **kwargs)
+
+    wrapper = call_async if inspect.iscoroutinefunction(fn) else call
+    attributes = vars(wrapper)  # `no_type_check` marks these, from above or below us
+    functools.update_wrapper(wrapper, fn)
+    if sys.version_info < (3, 14):  # Equinox edits the annotations of an `__init__`
+        wrapper.__annotations__ = dict(wrapper.__annotations__)
+    return wrapper
+
+
+@overload
+def typed(fn: _F, /, *, share_axes: bool = False) -> _F: ...
+@overload
+def typed(*, share_axes: bool = False) -> Callable[[_F], _F]: ...
+def typed(fn: object = ..., /, *, share_axes: bool = False) -> object:
     """Check a function's arguments and result against its annotations.
 
     Axis names are shared between all of them. Put `typed` below a jit decorator:
     the checks then run while tracing, and cost nothing on warm calls.
 
+    Args:
+        fn: The function or method. Leave it out to get a decorator.
+        share_axes: Whether the fields of each module among the arguments, `self`
+            and the result use the call's axis names too. Modules nested in those
+            keep their own.
+
     Raises:
         jaxtyping.TypeCheckError: From the call, when a value does not fit.
 
     Examples:
-        >>> @jarp.typed
-        ... def dot(x: Float[Array, " n"], y: Float[Array, " n"]) -> Float[Array, ""]:
-        ...     return x @ y
-        >>> dot(jnp.ones(2), jnp.ones(3))
+        >>> class Rod(jarp.Module):
+        ...     x: Float[Array, " n"] = jarp.array()
+        >>> @jarp.typed(share_axes=True)
+        ... def work(rod: Rod, force: Float[Array, " n"]) -> Float[Array, ""]:
+        ...     return jnp.sum(rod.x * force)
+        >>> work(Rod([1.0, 2.0]), jnp.ones(2))
+        Array(3., dtype=float32)
+        >>> work(Rod([1.0, 2.0]), jnp.ones(1))
         Traceback (most recent call last):
-        jaxtyping.TypeCheckError: dot() argument y: expected Float[Array, 'n'], got...
+        jaxtyping.TypeCheckError: work() argument force: ... set by argument rod.x...
     """
+    decorate: Callable[..., Any] = functools.partial(typed, share_axes=share_axes)
+    if fn is ...:
+        return decorate
     if isinstance(fn, classmethod | staticmethod):
-        return typing.cast(_F, type(fn)(typed(fn.__func__)))
+        return type(fn)(decorate(fn.__func__))
+    if isinstance(fn, property):
+        methods = [decorate(m) if m else None for m in (fn.fget, fn.fset, fn.fdel)]
+        return type(fn)(*methods, doc=fn.__doc__)
     if isinstance(fn, type) or not callable(fn):
         raise TypeError(
             f"typed takes a function, got {short(fn)}. To check the fields of a "
             "class, derive it from jarp.Module or decorate it with jarp.define."
         )
-    signature = inspect.signature(fn)
-    qualname = getattr(fn, "__qualname__", type(fn).__name__)
-    title = f"{qualname}()"
-    local_names = enclosing_names(qualname, getattr(fn, "__annotations__", {}).values())
-
-    @functools.cache  # resolved late, so that names defined below `fn` are found
-    def check_for(name: str) -> Check:
-        parameter = signature.parameters.get(name)
-        annotation = parameter.annotation if parameter else signature.return_annotation
-        if annotation is signature.empty:
-            return _accept
-        module_names = getattr(inspect.unwrap(fn), "__globals__", {})
-        return compile_annotation(annotation, module_names, local_names)
-
-    def arguments(args: Any, kwargs: Any) -> Iterable[tuple[str, Any, Check]]:
-        for name, value in signature.bind(*args, **kwargs).arguments.items():
-            kind, check = signature.parameters[name].kind, check_for(name)
-            if kind is inspect.Parameter.VAR_POSITIONAL:
-                yield from ((f"{name}[{i}]", v, check) for i, v in enumerate(value))
-            elif kind is inspect.Parameter.VAR_KEYWORD:
-                yield from ((key, v, check) for key, v in value.items())
-            else:
-                yield name, value, check
-
-    # The annotation of an async function describes what awaiting it gives.
-    returns_now = not inspect.iscoroutinefunction(fn)
-
-    @jaxtyping.jaxtyped(typechecker=None)  # the scope, with "{argument}" axes
-    @functools.wraps(fn)
-    def checked(*args: Any, **kwargs: Any) -> Any:
-        if found := _first_mismatch(arguments(args, kwargs)):
-            raise found[1].error(f"{title} argument {found[0]}")
-        result = fn(*args, **kwargs)
-        returned = [("return value", result, check_for("return"))]
-        if returns_now and (found := _first_mismatch(returned)):
-            raise found[1].error(f"{title} {found[0]}")
-        return result
-
-    @functools.wraps(fn)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return (checked if option("typecheck") else fn)(*args, **kwargs)
-
-    return typing.cast(_F, call)
+    return _wrap(fn, share_axes)
