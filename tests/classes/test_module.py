@@ -4,8 +4,12 @@ import abc
 import copy
 import dataclasses
 import functools
+import gc
 import pickle
 import re
+import sys
+import types
+import weakref
 from typing import TYPE_CHECKING, ClassVar, Generic, Protocol, Self, TypeVar
 
 import equinox as eqx
@@ -463,3 +467,90 @@ def test_string_annotations_see_the_names_of_the_enclosing_function():
     for check in (hold, Holder):
         with pytest.raises(TypeCheckError, match="pair"):
             check(1)
+
+
+@DECORATORS
+def test_a_generic_module_remembers_its_type_arguments(decorate):
+    @decorate
+    class Cell(Generic[T]):
+        item: T = jarp.static()
+
+    cell = Cell[int](1)
+    assert (cell.__orig_class__, Cell[str]("a").__orig_class__) == (
+        Cell[int],
+        Cell[str],
+    )
+    assert cell == Cell(1)
+    alive = weakref.ref(cell)
+    del cell
+    gc.collect()
+    assert alive() is None
+    assert not any(hasattr(Cell(1), "__orig_class__") for _ in range(100))
+
+
+@DECORATORS
+@pytest.mark.parametrize("base", [eqx.Module, jarp.Module])
+@pytest.mark.parametrize("kw_only", [False, True])
+def test_a_class_declared_abstract_stays_so(decorate, base, kw_only):
+    class Abstract(base, is_abstract=True):
+        k: int = 1
+
+    class Concrete(Abstract):
+        def __new__(cls, **kwargs):
+            made.append(cls)
+            return super().__new__(cls)
+
+    made = []
+    with pytest.raises(TypeError, match="abstract"):
+        decorate(kw_only=kw_only)(Abstract)()
+    concrete = decorate(kw_only=kw_only)(Concrete)
+    assert made == []
+    assert concrete(k=2).k == 2
+    assert made == [concrete]
+    assert "__new__" in vars(Concrete)
+    assert "__new__" not in vars(Abstract)
+
+
+@pytest.mark.parametrize("base", [eqx.Module, jarp.Module])
+def test_post_init_takes_keywords(base):
+    with pytest.warns(UserWarning, match="both an `__init__`"):
+
+        class Scaled(base):
+            x: Array = jarp.array()
+
+            def __init__(self, a):
+                self.x = [1.0, 2.0]
+                self.__post_init__(a=a)
+
+            def __post_init__(self, a):
+                self.x = a * self.x
+
+    assert Scaled(2.0).x.tolist() == [2, 4]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are eager")
+@pytest.mark.parametrize(
+    "head",
+    [
+        "class Node(jarp.Module):",
+        "class Node(jarp.Module, kw_only=True):",
+        "@jarp.frozen\nclass Node:",
+        "@jarp.define(kw_only=True)\nclass Node(jarp.Module):",
+    ],
+)
+def test_deferred_annotations_of_fields(head, monkeypatch):
+    source = f"""import jarp_eqx as jarp
+{head}
+    price: Unknown = 0
+    next: Node | None = None
+    later: list[Later] | None = None
+class Later: ...
+"""
+    monkeypatch.setitem(sys.modules, "deferred", types.ModuleType("deferred"))
+    names = vars(sys.modules["deferred"])
+    exec(compile(source, "cell", "exec", dont_inherit=True), names)
+    node = names["Node"]
+    assert node(price="any", next=node(), later=[names["Later"]()]).next.price == 0
+    for name, value in [("next", 1), ("later", [1])]:
+        with pytest.raises(TypeCheckError, match=f"Node.{name}"):
+            node(**{name: value})

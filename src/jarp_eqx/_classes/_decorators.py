@@ -4,16 +4,16 @@ import contextlib
 import copy
 import dataclasses
 import functools
-import inspect
 import types
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar, dataclass_transform, overload
+from typing import Any, Generic, NoReturn, TypeVar, dataclass_transform, overload
 
 import equinox as eqx
 
 from jarp_eqx._classes._markers import array, auto, field, static
 from jarp_eqx._classes._module import Kind, Module, ModuleMeta, set_kind
 from jarp_eqx._text import short
+from jarp_eqx._typecheck import annotations_of
 from jarp_eqx.tree._metadata import is_generated
 
 _T = TypeVar("_T")
@@ -28,7 +28,7 @@ _DERIVED = {
 _OUR_WRAPPERS = {"__getattribute__": "replaces", "__check_init__": "written_by_user"}
 
 
-def _body(cls: Any, kw_only: bool) -> dict[str, Any]:
+def _body(cls: type, kw_only: bool) -> dict[str, object]:
     """Recover the namespace that the user wrote for a class."""
     body = {
         name: value
@@ -44,13 +44,13 @@ def _body(cls: Any, kw_only: bool) -> dict[str, Any]:
     if "__dataclass_fields__" in vars(cls):
         del body["__match_args__"]
         for made in dataclasses.fields(cls):
-            if made.name in inspect.get_annotations(cls):
-                body[made.name] = copy.copy(made)
-                body[made.name].kw_only |= kw_only
+            if made.name in annotations_of(cls):
+                body[made.name] = fresh = copy.copy(made)
+                fresh.kw_only = kw_only or made.kw_only
     return body
 
 
-def _repoint_super(body: dict[str, Any], old: type, new: type) -> None:
+def _repoint_super(body: dict[str, object], old: type, new: type) -> None:
     """Make `super()` work: the methods share one closure cell that names the class."""
     pending, seen = list(body.values()), set()
     while pending:
@@ -73,7 +73,8 @@ def _repoint_super(body: dict[str, Any], old: type, new: type) -> None:
             pending += [getattr(value, link, None) for link in links]
 
 
-def _bases(cls: Any, body: dict[str, Any]) -> tuple[type, ...]:
+def _bases(cls: type, body: dict[str, object]) -> tuple[type, ...]:
+    """The bases of a class, with `Module` in a place that Equinox and Python accept."""
     bases = [base for base in cls.__bases__ if base not in (object, eqx.Module)]
     if issubclass(cls, Module):
         return tuple(bases)
@@ -81,25 +82,58 @@ def _bases(cls: Any, body: dict[str, Any]) -> tuple[type, ...]:
     needs_init = "__init__" not in body and not issubclass(cls, eqx.Module)
     if needs_init and any(base.__init__ is not object.__init__ for base in bases):
         return Module, *bases
-    bases.insert(bases.index(Generic) if Generic in bases else len(bases), Module)
+    at = next((i for i, base in enumerate(bases) if base is Generic), len(bases))
+    bases.insert(at, Module)
     return tuple(bases)
 
 
 @functools.cache
-def _metaclass(own: type) -> Any:
+def _metaclass(own: type) -> Callable[..., Any]:
+    """Our metaclass, joined with the one that a class has, such as a protocol's."""
     if issubclass(ModuleMeta, own):
         return ModuleMeta
     return own if issubclass(own, ModuleMeta) else type("Meta", (ModuleMeta, own), {})
 
 
-def _rebuild(cls: Any, kw_only: bool) -> Any:
+def _is_declared_abstract(cls: type) -> bool:
+    """Whether `cls` was given `is_abstract=True`.
+
+    Equinox shows that only by refusing a call, which we stop before it builds anything.
+    """
+    if not issubclass(cls, eqx.Module):
+        return False
+
+    def stop(cls: type) -> NoReturn:
+        raise TypeError
+
+    own = vars(cls).get("__new__")
+    cls.__new__ = staticmethod(stop)
+    try:
+        type(eqx.Module).__call__(cls)
+    except TypeError as error:
+        return "abstract `equinox.Module`" in str(error)
+    finally:
+        del cls.__new__
+        if own is not None:
+            cls.__new__ = own
+    return False
+
+
+def _rebuild(cls: type, kw_only: bool) -> type[Module]:
+    """Run the class statement again, as if it had derived from `Module`."""
     body = _body(cls, kw_only)
-    new = _metaclass(type(cls))(cls.__name__, _bases(cls, body), body, kw_only=kw_only)
+    new = _metaclass(type(cls))(
+        cls.__name__,
+        _bases(cls, body),
+        body,
+        kw_only=kw_only,
+        is_abstract=_is_declared_abstract(cls),
+    )
     _repoint_super(body, cls, new)
     return new
 
 
-def _decorate(kind: Kind, cls: Any, kw_only: bool) -> Any:
+def _decorate(kind: Kind, cls: object, kw_only: bool) -> object:
     if cls is None:
         return functools.partial(_decorate, kind, kw_only=kw_only)
     if not isinstance(cls, type):
@@ -123,7 +157,7 @@ def define(*, kw_only: bool = False) -> Callable[[type[_T]], type[_T]]: ...
 @dataclass_transform(
     field_specifiers=(array, static, auto, field, eqx.field, dataclasses.field)
 )
-def define(cls: Any = None, /, *, kw_only: bool = False) -> Any:
+def define(cls: type | None = None, /, *, kw_only: bool = False) -> object:
     """Make a class a [`Module`][jarp_eqx.Module] whose fields can be assigned.
 
     An assignment converts, checks and decides `auto()` anew; a refused one leaves
@@ -148,7 +182,7 @@ def frozen(*, kw_only: bool = False) -> Callable[[type[_T]], type[_T]]: ...
 @dataclass_transform(
     field_specifiers=(array, static, auto, field, eqx.field, dataclasses.field)
 )
-def frozen(cls: Any = None, /, *, kw_only: bool = False) -> Any:
+def frozen(cls: type | None = None, /, *, kw_only: bool = False) -> object:
     """Make a class an immutable [`Module`][jarp_eqx.Module].
 
     Examples:
@@ -168,7 +202,7 @@ def frozen_static(*, kw_only: bool = False) -> Callable[[type[_T]], type[_T]]: .
 @dataclass_transform(
     field_specifiers=(array, static, auto, field, eqx.field, dataclasses.field)
 )
-def frozen_static(cls: Any = None, /, *, kw_only: bool = False) -> Any:
+def frozen_static(cls: type | None = None, /, *, kw_only: bool = False) -> object:
     """Make a class an immutable, hashable [`Module`][jarp_eqx.Module] with no leaves.
 
     Every field is metadata, in subclasses too.

@@ -3,10 +3,10 @@
 import copy
 import copyreg
 import dataclasses
-import inspect
 import types
+import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal, dataclass_transform
+from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, dataclass_transform
 
 import equinox as eqx
 
@@ -20,7 +20,7 @@ from jarp_eqx._classes._markers import (
     support_markers,
 )
 from jarp_eqx._classes._replace import replace
-from jarp_eqx._typecheck import enclosing_names
+from jarp_eqx._typecheck import Hint, annotations_of, enclosing_names
 
 if TYPE_CHECKING:
     from equinox._module._module import _ModuleMeta as EquinoxMeta
@@ -30,10 +30,17 @@ else:
 Kind = Literal["define", "frozen", "frozen_static"]
 
 
-def _with_field_checks(cls: type, own: Callable[[Any], None] | None) -> Any:
+_CheckInit = Callable[[eqx.Module], None]
+
+# The `Pair[int]` that made each module, by id. In the module's own `__dict__`, it
+# would give `Pair[int](...)` another treedef than `Pair(...)`.
+_orig_classes: dict[int, Hint] = {}
+
+
+def _with_field_checks(cls: type, own: _CheckInit | None) -> _CheckInit:
     """Equinox calls the most derived `__check_init__` first, after converting."""
 
-    def __check_init__(self: Any) -> None:
+    def __check_init__(self: eqx.Module) -> None:
         if type(self) is cls:
             check_fields(self)
         if own is not None:
@@ -43,15 +50,26 @@ def _with_field_checks(cls: type, own: Callable[[Any], None] | None) -> Any:
     return __check_init__
 
 
-def _keyword_only(namespace: dict[str, Any]) -> dict[str, Any]:
-    # From Python 3.14 on, a class body holds a function that gives its annotations.
+def _fresh_body(namespace: dict[str, object], kw_only: bool) -> dict[str, object]:
+    """A class body that Equinox may use up, with its annotations as a dict.
+
+    Making a dataclass changes its fields, and a second attempt needs them fresh.
+    From Python 3.14 on, a body holds a function that gives its annotations, which
+    Equinox would call before the names in them exist.
+    """
     own = {k: v for k, v in namespace.items() if k.startswith("__annotat")}
-    annotations = inspect.get_annotations(type("annotated", (), own))
-    rest = {k: v for k, v in namespace.items() if k not in own}
-    return {**rest, "__annotations__": {"_": dataclasses.KW_ONLY, **annotations}}
+    annotations = annotations_of(type("annotated", (), own))
+    body = {
+        key: copy.copy(value) if isinstance(value, dataclasses.Field) else value
+        for key, value in namespace.items()
+        if key not in own
+    }
+    marker = {"_": dataclasses.KW_ONLY} if kw_only else {}
+    return {**body, "__annotations__": {**marker, **annotations}}
 
 
-def _box_every_field(cls: Any) -> None:
+def _box_every_field(cls: "type[Module]") -> None:
+    """Make every field metadata, whatever its marker, as `frozen_static` promises."""
     for original in dataclasses.fields(cls):
         convert = original.metadata.get("converter")
         subject = f"{cls.__name__}.{original.name}"
@@ -71,7 +89,8 @@ def _box_every_field(cls: Any) -> None:
         cls.__dataclass_fields__[original.name] = boxed
 
 
-def _hash_of_metadata(self: Any) -> int:
+def _hash_of_metadata(self: "Module") -> int:
+    """Hash the boxes, which unlike their values may hold lists and tell 1 from 1.0."""
     state = vars(self)
     return hash(tuple(state[field.name] for field in dataclasses.fields(self)))
 
@@ -83,7 +102,8 @@ _HASHES = {
 }
 
 
-def set_kind(cls: Any, kind: Kind) -> None:
+def set_kind(cls: "type[Module]", kind: Kind) -> None:
+    """Decide whether a class can be assigned to and hashed, and may have leaves."""
     if kind == "frozen_static":
         _box_every_field(cls)
     if "__eq__" not in vars(cls) and cls.__hash__ in _HASHES.values():
@@ -95,24 +115,20 @@ def set_kind(cls: Any, kind: Kind) -> None:
     field_specifiers=(array, static, auto, field, eqx.field, dataclasses.field)
 )
 class ModuleMeta(EquinoxMeta):
+    """Equinox's metaclass, plus `kw_only`, the field checks and the inherited kind."""
+
     def __new__(
         mcs,
         name: str,
         bases: tuple[type, ...],
-        namespace: dict[str, Any],
+        namespace: dict[str, object],
         *,
         kw_only: bool = False,
         **kwargs: Any,
-    ) -> Any:
-        # Making a dataclass changes its fields, and a second attempt needs them fresh.
-        body: dict[str, Any] = {
-            key: copy.copy(value) if isinstance(value, dataclasses.Field) else value
-            for key, value in namespace.items()
-        }
+    ) -> "ModuleMeta":
+        body = _fresh_body(namespace, kw_only)
         try:
-            cls: Any = super().__new__(
-                mcs, name, bases, _keyword_only(body) if kw_only else body, **kwargs
-            )
+            cls: Any = super().__new__(mcs, name, bases, body, **kwargs)
         except TypeError as error:
             # A subclass is built before its `@define(kw_only=True)` can be seen.
             inherits = any(getattr(b, "__dataclass_fields__", None) for b in bases)
@@ -122,7 +138,8 @@ class ModuleMeta(EquinoxMeta):
         if kw_only:
             del cls.__annotations__["_"]
         cls.__jarp_names__ = enclosing_names(cls)
-        cls.__check_init__ = _with_field_checks(cls, namespace.get("__check_init__"))
+        own = vars(cls).get("__check_init__")
+        cls.__check_init__ = _with_field_checks(cls, own)
         if cls.__jarp_kind__ == "frozen_static":
             _box_every_field(cls)
         return cls
@@ -148,8 +165,8 @@ class Module(eqx.Module, metaclass=ModuleMeta):
 
     __jarp_kind__ = "frozen"
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        reduced = super().__reduce_ex__(max(protocol, 2))
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
+        reduced = super().__reduce_ex__(max(int(protocol), 2))
         # Equinox's `__new__` would leave the copy open to assignment for ever.
         if reduced[0] is copyreg.__newobj__:  # pyright: ignore[reportAttributeAccessIssue]
             return object.__new__, (type(self),), *reduced[2:]
@@ -157,10 +174,18 @@ class Module(eqx.Module, metaclass=ModuleMeta):
 
     if not TYPE_CHECKING:  # a visible `__setattr__` would allow any attribute
 
-        def __setattr__(self, name: str, value: Any) -> None:
-            if (
-                name == "__orig_class__"
-            ):  # would tell `A[int](...)` from `A(...)` in jit
+        @property
+        def __orig_class__(self) -> Hint:
+            if id(self) not in _orig_classes:
+                raise AttributeError(
+                    f"This {type(self).__name__} has no __orig_class__."
+                )
+            return _orig_classes[id(self)]
+
+        def __setattr__(self, name: str, value: object) -> None:
+            if name == "__orig_class__":
+                _orig_classes[id(self)] = value
+                weakref.finalize(self, _orig_classes.pop, id(self), None)
                 return
             try:
                 return super().__setattr__(name, value)
@@ -179,7 +204,8 @@ class Module(eqx.Module, metaclass=ModuleMeta):
 support_markers(Module)
 
 
-def _assign(module: Any, name: str, value: Any) -> None:
+def _assign(module: Module, name: str, value: object) -> None:
+    """Change a copy first, so that a refused value leaves the module as it was."""
     cls = type(module)
     names = [field.name for field in dataclasses.fields(module)]
     if name not in names and not hasattr(getattr(cls, name, None), "__set__"):

@@ -4,7 +4,7 @@ jaxtyping judges each array, and beartype each other value. We walk the containe
 between them, to reach every item and to name the one that does not fit.
 """
 
-from jarp_eqx._typecheck._annotations import annotations_of, enclosing_names
+from jarp_eqx._typecheck._annotations import Hint, annotations_of, enclosing_names
 from jarp_eqx._typecheck._batch import Batch, on_tracers
 from jarp_eqx._typecheck._hints import Check, compile_hint, fields_of
 from jarp_eqx._typecheck._mismatch import Mismatch
@@ -13,6 +13,7 @@ from jarp_eqx._typecheck._typed import checks_are_on, typed
 __all__ = [
     "Batch",
     "Check",
+    "Hint",
     "Mismatch",
     "annotations_of",
     "checks_are_on",

@@ -193,6 +193,7 @@ def typed(fn: object = ..., /, *, share_axes: bool = False) -> object:
     if isinstance(fn, classmethod | staticmethod):
         return type(fn)(decorate(fn.__func__))
     if isinstance(fn, property):
+        methods: list[Any]
         methods = [decorate(m) if m else None for m in (fn.fget, fn.fset, fn.fdel)]
         return type(fn)(*methods, doc=fn.__doc__)
     if isinstance(fn, type) or not callable(fn):
