@@ -47,7 +47,27 @@ def loss(model: Model, x: Array, *, scale: float = 1.0) -> Array:
     return scale * model.apply(x).sum()
 
 
+class Rod(jarp.Module):
+    x: Float[Array, " n"] = jarp.array()
+
+
+class Bare(eqx.Module):
+    x: Array = jarp.array()
+
+
+class Ensemble(jarp.Module):
+    rods: jarp.Batch[Rod, " b"]
+
+
+@jarp.typed(share_axes=True)
+def tips(rods: jarp.Batch[Rod, "*b"]) -> jarp.Batch[Rod, "*b"]:
+    assert_type(rods, Rod)
+    return rods
+
+
+Bare()  # with Equinox's base class, a marker passes for a default
 x = jnp.ones(2)
+assert_type(tips(Ensemble(Rod(x)).rods), Rod)
 model = Model(x)
 model.name = "other"
 assert_type(loss(model, x, scale=2), Array)
@@ -61,6 +81,9 @@ with jarp.options(fallback="raise"), jarp.trace.collect() as got:
 print(got["m"])
 
 Model()  # error
+tips(x)  # error
+tips(Rod(x)).length  # error
+Rod([1.0, 2.0])  # error
 Spring(x)  # error
 Point(x)  # error
 Config()  # error
