@@ -1,5 +1,6 @@
 import traceback
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import models
@@ -57,7 +58,8 @@ def test_no_internal_name_is_shown():
         message(int, layer),
         message(int, jarp.tree.partition(layer)),
         message(int, jarp.ravel(layer)),
-        message(tuple[PyTree[Array | float | str, " T"], int], (layer, "a")),
+        message(tuple[PyTree[Any, " T"], int], (layer, "a")),
     ]
+    assert "x[1]: expected int" in texts[-1]
     for name in ("Hole", "Missing", "Box"):
         assert [text for text in texts if name in text] == []

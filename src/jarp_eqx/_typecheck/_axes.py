@@ -48,7 +48,8 @@ def _scope_with(names: tuple[str, ...]) -> Callable[..., Any]:
     parameters = [inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY) for n in names]
     first = inspect.Parameter("_jarp_job", inspect.Parameter.POSITIONAL_ONLY)
     run.__signature__ = inspect.Signature([first, *parameters])  # pyright: ignore[reportFunctionMemberAccess]
-    return jaxtyping.jaxtyped(typechecker=None)(run)
+    # With no typechecker at all, jaxtyping adds a note with treedefs to every error.
+    return jaxtyping.jaxtyped(typechecker=lambda fn: fn)(run)
 
 
 class Axes:

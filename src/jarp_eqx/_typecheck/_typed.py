@@ -113,15 +113,13 @@ class _Contract:
         axes, items = self.bind(args, kwargs)
 
         # The body runs in the scope too, so that its `isinstance` tests share names.
-        def job() -> tuple[object, Mismatch | None]:
-            if mismatch := axes.check(items):
-                return None, mismatch
+        def job() -> object:
+            self.require(axes.check(items))
             result = self.fn(*args, **kwargs)
-            return result, self.check_result(result, axes)
+            self.require(self.check_result(result, axes))
+            return result
 
-        result, mismatch = axes.run(job)
-        self.require(mismatch)  # outside, where jaxtyping adds no note about treedefs
-        return result
+        return axes.run(job)
 
     async def call_async(
         self, args: tuple[object, ...], kwargs: Mapping[str, object]
