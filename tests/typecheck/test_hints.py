@@ -203,3 +203,10 @@ def test_an_alternative_that_passes_sees_and_binds_axes():
     for hint, order in [(tuple[either, Vector], 1), (tuple[Vector, either], -1)]:
         assert accepts(hint, ((jnp.ones(2),), jnp.ones(2))[::order])
         assert not accepts(hint, ((jnp.ones(2),), jnp.ones(3))[::order])
+
+
+def test_type_of_a_class_that_was_defined_again():
+    old, new = type("A", (), {}), type("A", (), {})
+    assert accepts(type[old], old)
+    assert accepts(type[new], new)
+    assert not accepts(type[new], old)

@@ -1,5 +1,6 @@
 """The values that we do not look into: jaxtyping or beartype judges them."""
 
+import typing
 import warnings
 
 import equinox as eqx
@@ -40,19 +41,22 @@ def beartype_walk(hint: Hint) -> Walk:
     from beartype.door import is_bearable
     from beartype.roar import BeartypeException
 
-    conf = BeartypeConf(is_pep484_tower=True)
+    conf, known = BeartypeConf(is_pep484_tower=True), hint
+    if typing.get_origin(hint) is type and typing.get_args(hint):
+        # beartype knows `type[A]` by its text, and would keep the first class named A.
+        known = typing.Type[typing.get_args(hint)]  # noqa: UP006
 
     try:
         # beartype warns about older spellings of a hint when it first sees them.
         with warnings.catch_warnings(action="ignore"):
-            is_bearable(None, hint, conf=conf)
+            is_bearable(None, known, conf=conf)
     except BeartypeException:  # a hint that it cannot check, such as a protocol
         return accept
     except Exception:  # a user's validator, which did not expect our `None`
         pass
 
     def walk(value: object, path: str, axes: Axes) -> Mismatch | None:
-        fits = type(value) is hint or is_bearable(value, hint, conf=conf)
+        fits = type(value) is hint or is_bearable(value, known, conf=conf)
         return None if fits else Mismatch(path, hint, value)
 
     return walk
