@@ -10,6 +10,7 @@ SOURCE = ROOT / "src" / "jarp_eqx"
 
 PUBLIC = {
     jarp: """
+        Batch
         FallbackWarning Module Structure array auto composite cond define fallback_jit
         field filter_checkpoint filter_eval_shape filter_grad filter_hessian
         filter_jacfwd filter_jacrev filter_jit filter_jvp filter_make_jaxpr

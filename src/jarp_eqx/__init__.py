@@ -27,10 +27,11 @@ from jarp_eqx._transforms._composite import composite
 from jarp_eqx._transforms._fallback import FallbackWarning
 from jarp_eqx._transforms._filtered import filtered
 from jarp_eqx._transforms._jit import fallback_jit, filter_jit
-from jarp_eqx._typecheck import typed
+from jarp_eqx._typecheck import Batch, typed
 from jarp_eqx.lax import cond, first_true_index, fori_loop, switch, while_loop
 
 __all__ = [
+    "Batch",
     "FallbackWarning",
     "Module",
     "Structure",

@@ -115,7 +115,7 @@ def open_boxes_on_read(owner: type, before_post_init: Callable[[Any], None]) -> 
         if name == "__reduce_ex__":  # copy and pickle start here
             _notice_changes(self, _raw_attribute(self, "__dict__"))
         elif name == "__post_init__":
-            return lambda *args: (before_post_init(self), value(*args))[1]
+            return lambda *a, **k: (before_post_init(self), value(*a, **k))[1]
         return value
 
     __getattribute__.replaces = own  # pyright: ignore[reportFunctionMemberAccess]
