@@ -60,11 +60,13 @@ def is_shaped(value: Any) -> bool:
 def is_data(value: Any, /) -> bool:
     """Tell whether an `auto()` field would treat `value` as data.
 
-    Data is an array, a `jax.ShapeDtypeStruct`, `None`, or a PyTree that holds an
-    array or has no leaves. Anything else, Python numbers included, is metadata.
+    Data is an array, a `jax.ShapeDtypeStruct`, a `jax.Ref`, `None`, or a PyTree that
+    holds one or has no leaves. Anything else, Python numbers included, is metadata.
 
     Examples:
         >>> jarp.tree.is_data({"w": jnp.ones(2), "name": "a"})
+        True
+        >>> jarp.tree.is_data(jax.new_ref(0.0))
         True
         >>> jarp.tree.is_data((1.0, "a"))
         False
@@ -73,7 +75,7 @@ def is_data(value: Any, /) -> bool:
         leaves, _ = flatten(value)
     except ValueError:  # JAX cannot sort the keys of a dict, so this is no PyTree
         return False
-    return not leaves or any(map(is_shaped, leaves))
+    return not leaves or any(is_shaped(x) or isinstance(x, jax.Ref) for x in leaves)
 
 
 @functools.cache
