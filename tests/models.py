@@ -34,6 +34,31 @@ class Config:
     axes: tuple[str, ...] = ("x",)
 
 
+class Block(jarp.Module):
+    attn: eqx.nn.Linear
+    gain: Float[Array, " d"] = jarp.array()
+    heads: int = jarp.static(default=2)
+    scale: float = jarp.auto(default=0.125)
+    drop: Callable = jarp.auto(default=eqx.nn.Dropout(0.5))
+
+    def __check_init__(self):
+        if len(self.gain) % self.heads:
+            raise ValueError("heads must divide the width")
+
+
+class Net(jarp.Module):
+    blocks: list[Block]
+    head: eqx.nn.Linear
+    steps: jax.Array = jarp.array(default=0)
+    config: Config = jarp.static(default=Config())
+
+
+def net(seed=0, **block):
+    *keys, key = jax.random.split(jax.random.key(seed), 3)
+    blocks = [Block(eqx.nn.Linear(4, 4, key=k), jnp.ones(4), **block) for k in keys]
+    return Net(blocks, eqx.nn.Linear(4, 1, key=key))
+
+
 @jarp.filter_jit
 def double(x):
     return 2 * x

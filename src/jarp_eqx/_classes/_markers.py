@@ -13,10 +13,9 @@ import jax.numpy as jnp
 from jarp_eqx._classes._storage import box, open_boxes_on_read
 from jarp_eqx.tree._bridge import flatten_in_order
 from jarp_eqx.tree._data import flatten, is_data, is_number_list, to_host_array
+from jarp_eqx.tree._declared import Declared, Role
 from jarp_eqx.tree._metadata import detach
 from jarp_eqx.tree._walk import join, path_text
-
-Role = Literal["array", "static", "auto", "plain"]
 
 
 class FieldOptions(TypedDict, total=False):
@@ -54,10 +53,9 @@ def _to_arrays(value: Any, subject: str) -> Any:
 
 
 @dataclasses.dataclass(eq=False)
-class Converter:
+class Converter(Declared):
     """Runs the user's converter, then gives the value its role."""
 
-    role: Role
     own: Callable[[Any], Any] | None
     subject: str = "field"
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from jarp_eqx._ravel._placement import host_target, replicated
 from jarp_eqx._ravel._plan import Plan, Shape, is_integer
-from jarp_eqx.tree._data import to_host_array
+from jarp_eqx.tree._data import kind_rank, to_host_array
 
 
 @functools.cache
@@ -42,13 +42,6 @@ def _loses(xp: Any, x: Any, target: Any) -> Any:
     return (too_fine | too_large).any()
 
 
-@functools.cache
-def _rank(dtype: Any) -> int:
-    """Values of a higher rank do not fit a lower one, whatever its width."""
-    kinds = jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating
-    return next((i for i, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind)), 5)
-
-
 class _WrongKind(Exception):
     """The leaf at this index has a dtype of too high a rank."""
 
@@ -58,7 +51,7 @@ def _join(xp: Any, leaves: Sequence[Any], plan: Plan, batch: Shape) -> tuple[Any
     for leaf, size, is_split in zip(leaves, plan.sizes, plan.is_split, strict=True):
         if (
             leaf.dtype != plan.dtype
-            and _rank(leaf.dtype) > _rank(plan.dtype) + is_split
+            and kind_rank(leaf.dtype) > kind_rank(plan.dtype) + is_split
         ):
             raise _WrongKind(len(pieces))
         if is_split:

@@ -25,7 +25,7 @@ _known = {tuple, list, type(None), collections.OrderedDict, *_UNORDERED}
 _lock = threading.Lock()
 
 
-def _flatten_node(node: PyTree) -> tuple[list[PyTree], PyTreeDef, list[Hashable]]:
+def flatten_node(node: PyTree) -> tuple[list[PyTree], PyTreeDef, list[Hashable]]:
     is_child = itertools.count()  # 0 for the node itself
     pairs, one_level = tree_flatten_with_path(node, lambda _: next(is_child) > 0)
     return [child for _, child in pairs], one_level, [keys[0] for keys, _ in pairs]
@@ -41,7 +41,7 @@ def _register(cls: type) -> None:
         if cls not in _known:
             optree.register_pytree_node(
                 cls,
-                _flatten_node,
+                flatten_node,
                 _unflatten_node,
                 path_entry_type=optree.PyTreeEntry,
                 namespace=_NAMESPACE,

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import default_registry
+from jaxtyping import PyTree
 
 from jarp_eqx._text import short
 
@@ -26,7 +27,7 @@ _PROBE: Any = functools.reduce(lambda inner, _: [inner], range(_PROBE_EVERY + 16
 
 
 def flatten(
-    tree: Any, is_leaf: Callable[[Any], bool] | None = None
+    tree: PyTree, is_leaf: Callable[[PyTree], bool] | None = None
 ) -> tuple[list[Any], PyTreeDef]:
     """Flatten as JAX does, but stop short of the recursion limit.
 
@@ -36,7 +37,7 @@ def flatten(
     """
     nodes, too_deep = 0, False
 
-    def stop(node: Any) -> bool:
+    def stop(node: object) -> bool:
         nonlocal nodes, too_deep
         nodes += 1
         if not nodes % _PROBE_EVERY and not too_deep:
@@ -52,12 +53,12 @@ def flatten(
     return flat
 
 
-def is_shaped(value: Any) -> bool:
+def is_shaped(value: object) -> bool:
     """Whether `value` is an array, or stands for one."""
     return eqx.is_array(value) or isinstance(value, jax.ShapeDtypeStruct)
 
 
-def is_data(value: Any, /) -> bool:
+def is_data(value: object, /) -> bool:
     """Tell whether an `auto()` field would treat `value` as data.
 
     Data is an array, a `jax.ShapeDtypeStruct`, a `jax.Ref`, `None`, or a PyTree that
@@ -79,16 +80,23 @@ def is_data(value: Any, /) -> bool:
 
 
 @functools.cache
-def is_numeric(dtype: Any) -> bool:
+def is_numeric(dtype: np.dtype) -> bool:
     is_number = jnp.issubdtype(dtype, jnp.number) and dtype.kind != "m"  # a timedelta
     return is_number or dtype == np.bool_
 
 
-def is_key(array: Any) -> bool:
-    return hasattr(array, "dtype") and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+@functools.cache
+def kind_rank(dtype: np.dtype) -> int:
+    """Bool, integer, float and complex, from 0 up: none fits into a lower rank."""
+    kinds = jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating
+    return next((i for i, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind)), 5)
 
 
-def is_number_list(value: Any) -> bool:
+def is_key(array: PyTree) -> bool:
+    return is_shaped(array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def is_number_list(value: object) -> bool:
     """Whether `value` is a list, nested or not, of scalars that live on the host."""
     return isinstance(value, list) and all(
         isinstance(item, (*NUMBERS, np.number, np.bool_)) or is_number_list(item)
@@ -96,7 +104,7 @@ def is_number_list(value: Any) -> bool:
     )
 
 
-def to_host_array(value: Any, subject: str) -> np.ndarray:
+def to_host_array(value: object, subject: str) -> np.ndarray:
     """Copy numbers into a NumPy array of the dtype that JAX would give them.
 
     JAX itself would wrap an integer that is too wide, and may share the memory of
@@ -131,7 +139,7 @@ def to_host_array(value: Any, subject: str) -> np.ndarray:
     return array
 
 
-def from_numpy(leaf: Any, subject: str = "a NumPy array") -> Any:
+def from_numpy(leaf: PyTree, subject: str = "a NumPy array") -> PyTree:
     """Apply `to_host_array` to a NumPy value, and leave any other as it is."""
     is_numpy = isinstance(leaf, np.ndarray | np.generic)
     return to_host_array(leaf, subject) if is_numpy else leaf

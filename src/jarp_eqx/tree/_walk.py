@@ -1,23 +1,27 @@
 """Paths into a tree, and a view of its nodes that includes their static fields."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import jax.tree_util as jtu
+from jaxtyping import PyTree
 
 from jarp_eqx.tree._data import flatten
 from jarp_eqx.tree._metadata import Box
+
+# The name of what a registered class, other than a dataclass, keeps in its definition.
+OWN_DATA = "<static>"
 
 
 class StaticValue:
     """Metadata that a node keeps in its definition and not among its leaves."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.value = value
 
 
-def unwrap(child: Any) -> Any:
+def unwrap(child: object) -> PyTree:
     return child.value if isinstance(child, StaticValue) else child
 
 
@@ -25,7 +29,7 @@ def path_text(keys: jtu.KeyPath) -> str:
     return jtu.keystr(keys, simple=True, separator=".")
 
 
-def join(path: str, name: Any) -> str:
+def join(path: str, name: object) -> str:
     return f"{path}.{name}" if path else str(name)
 
 
@@ -33,33 +37,37 @@ def shown(path: str) -> str:
     return path or "<root>"
 
 
-def leaf_paths(tree: Any) -> list[str]:
+def leaf_paths(tree: PyTree) -> list[str]:
     return [path_text(keys) for keys, _ in jtu.tree_leaves_with_path(tree)]
 
 
-def children(node: Any) -> dict[Any, Any] | None:
+def children(node: PyTree) -> dict[Hashable, PyTree] | None:
     """A node's children and static values by name, or `None` for a leaf."""
     if not jtu.is_tree_node(type(node)):
         return None
     if isinstance(node, dict) and type(node).__module__ in ("builtins", "collections"):
         return node
     pairs, data = jtu.flatten_one_level_with_keys(node)
-    found = {path_text((key,)): child for key, child in pairs}
+    found: dict[Hashable, PyTree] = {path_text((key,)): child for key, child in pairs}
     if dataclasses.is_dataclass(node):
         names = [field.name for field in dataclasses.fields(node)]
         if found.keys() <= set(names):
+            # The fields in their order, but the children among them in JAX's.
+            in_order = iter(found)
             return {
                 name: found[name]
                 if name in found and not isinstance(found[name], Box)
-                else StaticValue(getattr(node, name, ...))
-                for name in names
+                else StaticValue(getattr(node, str(name), ...))
+                for name in (
+                    next(in_order) if name in found else name for name in names
+                )
             }
     if data is not None and data is not type(node):
-        found["<static>"] = StaticValue(data)
+        found[OWN_DATA] = StaticValue(data)
     return found
 
 
-def entries(tree: Any) -> Iterator[tuple[str, Any]]:
+def entries(tree: PyTree) -> Iterator[tuple[str, Any]]:
     """Yield each leaf and each `StaticValue`, with its path."""
     flatten(tree)  # refuses a cycle
     pending = [("", tree)]
