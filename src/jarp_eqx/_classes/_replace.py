@@ -1,26 +1,31 @@
-"""`replace`: a changed copy of a module."""
+"""`replace`: a changed copy of a tree, in which each changed module is checked."""
 
 import dataclasses
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from typing import TypeVar
 
 import equinox as eqx
 import jax
+from jax.tree_util import is_tree_node
+from jaxtyping import PyTree
 
 from jarp_eqx._classes._checks import check_changed_fields
-from jarp_eqx._options import option
-from jarp_eqx._text import short
+from jarp_eqx._text import described, short
+from jarp_eqx.tree._parts import parts, with_changes
+from jarp_eqx.tree._patterns import Patterns
 
 _T = TypeVar("_T")
+_M = TypeVar("_M", bound=eqx.Module)
 
 
-def _run_check_inits(module: Any) -> None:
+def _run_check_inits(module: eqx.Module) -> None:
     for cls in type(module).__mro__:
         check = vars(cls).get("__check_init__")
         if check := getattr(check, "written_by_user", check):
             check(module)
 
 
-def _passes_check_inits(module: Any) -> bool:
+def _passes_check_inits(module: eqx.Module) -> bool:
     try:
         _run_check_inits(module)
     except Exception:
@@ -28,14 +33,14 @@ def _passes_check_inits(module: Any) -> bool:
     return True
 
 
-def _first_element(module: Any) -> Any:
-    def first(leaf: Any) -> Any:
+def _first_element(module: eqx.Module) -> eqx.Module:
+    def first(leaf: PyTree) -> PyTree:
         return leaf[0] if eqx.is_array(leaf) and leaf.ndim and len(leaf) else leaf
 
     return jax.tree.map(first, module)
 
 
-def _check_invariants(module: Any, original: Any) -> None:
+def _check_invariants(module: eqx.Module, original: eqx.Module) -> None:
     """Run `__check_init__`, on one element if the original is a batch."""
     try:
         _run_check_inits(module)
@@ -50,36 +55,96 @@ def _check_invariants(module: Any, original: Any) -> None:
         raise
 
 
-def replace(obj: _T, /, **changes: Any) -> _T:
-    """Return a copy of an Equinox module with some fields changed.
+def copy_with(module: _M, values: Mapping[str, object]) -> _M:
+    """Copy a module with these values stored as they are, and run none of its code."""
+    fields = module.__dataclass_fields__  # pyright: ignore[reportAttributeAccessIssue]
+    # Cached properties stay behind, since they were computed from the old values.
+    state = {k: v for k, v in vars(module).items() if k in fields or k.startswith("__")}
+    new = object.__new__(type(module))
+    vars(new).update(state, **values)
+    return new
 
-    Static fields can be changed too. Converters and checks run on the new values;
-    `__init__` and `__post_init__` do not. The module may be a batch made by `vmap`.
+
+def _change_fields(module: _M, changes: Mapping[str, object]) -> _M:
+    fields = {field.name: field for field in dataclasses.fields(module)}  # pyright: ignore[reportArgumentType]
+    if unknown := changes.keys() - fields.keys():
+        raise TypeError(
+            f"{type(module).__name__} has no field {min(unknown)!r}; "
+            f"its fields are {', '.join(fields)}."
+        )
+    converters = {name: fields[name].metadata.get("converter") for name in changes}
+    new = copy_with(
+        module,
+        {
+            n: c(changes[n]) if c is not None else changes[n]
+            for n, c in converters.items()
+        },
+    )
+    if hasattr(new, "__jarp_kind__"):
+        check_changed_fields(new, module, changes)
+    _check_invariants(new, module)
+    return new
+
+
+def _change_parts(tree: _T, rules: list[tuple[str, object]]) -> _T:
+    patterns, seen = Patterns([pattern for pattern, _ in rules], "replace"), []
+
+    def apply(tree: PyTree, path: str, after: int) -> PyTree:
+        """Apply the rules that come `after` the one that put this tree in place."""
+        found, new = parts(tree, path), {}
+        winners: list[int | None] = []  # for each part, the rule that removes it
+        for index, part in enumerate(found):
+            seen.append(part.path)
+            naming = [i for i in patterns.naming(part.path) if i > after]
+            winner = winners[part.parent] if index else None
+            if winner is None and naming:
+                winner = max(naming)
+                value, is_last = rules[winner][1], winner == len(rules) - 1
+                new[index] = value if is_last else apply(value, part.path, winner)
+            # A later rule has to match in the new value, where it would have effect.
+            patterns.matched.update(i for i in naming if i <= (winner or 0))
+            winners.append(winner)
+        if after < 0:
+            patterns.require_matches(seen)
+        return with_changes(found, new, _change_fields)
+
+    return apply(tree, "", -1)
+
+
+def replace(
+    obj: _T, changes: Mapping[str, object] | None = None, /, **fields: object
+) -> _T:
+    """Return a copy of a tree with some parts changed, at any depth.
+
+    Each module on the way runs its converters and checks, on all its changes at once.
+    Its `__init__` and `__post_init__` do not run. It may be a batch made by `vmap`.
+
+    Args:
+        obj: Any PyTree.
+        changes: New values by pattern, as in [`find`][jarp_eqx.tree.find], for static
+            fields too. Where patterns overlap, the later one wins.
+        **fields: New values for the fields of `obj` itself, if it is a module.
+
+    Raises:
+        ValueError: If a pattern matches nothing.
 
     Examples:
         >>> layer = eqx.nn.Dropout(0.5)
-        >>> jarp.replace(layer, inference=True)
-        Dropout(p=0.5, inference=True)
+        >>> jarp.replace(layer, p=0.1)
+        Dropout(p=0.1, inference=False)
+        >>> jarp.replace({"layers": [layer]}, {"**.inference": True})
+        {'layers': [Dropout(p=0.5, inference=True)]}
     """
-    if not isinstance(obj, eqx.Module):
+    if changes is None and isinstance(obj, eqx.Module):
+        return _change_fields(obj, fields)
+    if not isinstance(changes, Mapping | None):
         raise TypeError(
-            f"replace takes an Equinox module, got {short(obj)}. "
-            "For a plain dataclass, use dataclasses.replace."
+            'replace takes new values by pattern, as in {"blocks.*.heads": 4}, or by '
+            f"keyword; got {described(changes)}."
         )
-    fields = {field.name: field for field in dataclasses.fields(obj)}  # pyright: ignore[reportArgumentType]
-    if unknown := changes.keys() - fields.keys():
+    if not isinstance(obj, eqx.Module) and (fields or not is_tree_node(type(obj))):
         raise TypeError(
-            f"{type(obj).__name__} has no field {min(unknown)!r}; "
-            f"its fields are {', '.join(fields)}."
+            f"replace takes an Equinox module, or any PyTree with a dict of patterns; "
+            f"got {short(obj)}. For a plain dataclass, use dataclasses.replace."
         )
-    # Cached properties stay behind, since they were computed from the old values.
-    state = {k: v for k, v in vars(obj).items() if k in fields or k.startswith("__")}
-    for name, value in changes.items():
-        convert = fields[name].metadata.get("converter")
-        state[name] = value if convert is None else convert(value)
-    new = object.__new__(type(obj))
-    vars(new).update(state)
-    if hasattr(new, "__jarp_kind__") and option("typecheck"):
-        check_changed_fields(new, obj, changes)
-    _check_invariants(new, obj)
-    return new
+    return _change_parts(obj, [*(changes or {}).items(), *fields.items()])

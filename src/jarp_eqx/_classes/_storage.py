@@ -8,8 +8,10 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 
+from jarp_eqx._classes._inference import refuse_hidden_flags
 from jarp_eqx._text import short
 from jarp_eqx.tree._data import flatten, is_shaped
 from jarp_eqx.tree._metadata import (
@@ -36,19 +38,19 @@ class MutableBox(Box):
     __slots__ = ("holder", "live")
     in_use = False  # until there is one, flatten need not look for any
 
-    def __init__(self, live: Any) -> None:
+    def __init__(self, live: object) -> None:
         MutableBox.in_use = True
         super().__init__(detach(live))
         self.live = live
         self.holder: weakref.ref[Any] | None = None
 
-    def is_held_by(self, module: Any) -> bool:
+    def is_held_by(self, module: eqx.Module) -> bool:
         if self.holder is None:  # the first to ask is the module it was made for
             self.holder = weakref.ref(module)
         return self.holder() is module
 
 
-def box(value: Any, subject: str) -> Box:
+def box(value: object, subject: str) -> Box:
     """Wrap the value of a field as metadata, if it can be that."""
     if type(value) in EXACT_TYPES or type(value) is float:
         return Box(value)
@@ -72,14 +74,14 @@ def box(value: Any, subject: str) -> Box:
     return MutableBox(value) if can_change(value) else Box(value)
 
 
-def _hold(module: Any, name: str, live: Any) -> None:
+def _hold(module: eqx.Module, name: str, live: object) -> None:
     stored = box(live, f"{type(module).__name__}.{name}")
     if isinstance(stored, MutableBox):
         stored.holder = weakref.ref(module)
     _raw_attribute(module, "__dict__")[name] = stored
 
 
-def _notice_changes(module: Any, state: dict[str, Any]) -> None:
+def _notice_changes(module: eqx.Module, state: dict[str, object]) -> None:
     for name, stored in list(state.items()):
         if type(stored) is MutableBox:
             current = stored.live if stored.is_held_by(module) else stored.value
@@ -87,7 +89,7 @@ def _notice_changes(module: Any, state: dict[str, Any]) -> None:
                 _hold(module, name, current)
 
 
-def _open(module: Any, name: str, stored: MutableBox) -> Any:
+def _open(module: eqx.Module, name: str, stored: MutableBox) -> object:
     if stored.is_held_by(module):
         return stored.live
     live = detach(stored.value)
@@ -95,7 +97,9 @@ def _open(module: Any, name: str, stored: MutableBox) -> Any:
     return live
 
 
-def open_boxes_on_read(owner: type, before_post_init: Callable[[Any], None]) -> None:
+def open_boxes_on_read(
+    owner: type, before_post_init: Callable[[eqx.Module], None]
+) -> None:
     """Give `owner` a `__getattribute__` that hides the boxes, unless it has one."""
     if hasattr(owner.__getattribute__, "replaces"):
         return
@@ -107,6 +111,8 @@ def open_boxes_on_read(owner: type, before_post_init: Callable[[Any], None]) -> 
             if MutableBox.in_use and MutableBox in map(type, state.values()):
                 _notice_changes(self, state)
             return state
+        if name == "inference":
+            refuse_hidden_flags(self)
         value = own(self, name) if own else super(owner, self).__getattribute__(name)
         if type(value) is Box:
             return value.value
