@@ -15,18 +15,19 @@ PUBLIC = {
         field filter_checkpoint filter_eval_shape filter_grad filter_hessian
         filter_jacfwd filter_jacrev filter_jit filter_jvp filter_make_jaxpr
         filter_value_and_grad filter_vjp filter_vmap filtered first_true_index
-        fori_loop frozen frozen_static lax options partial ravel replace set_options
-        static switch trace tree typed while_loop
+        fori_loop frozen frozen_static lax load_state_dict options
+        partial ravel replace set_options
+        state_dict static switch trace tree typed while_loop
     """,
     jarp.lax: "cond first_true_index fori_loop map scan switch while_loop",
     jarp.trace: "checkpoint collect fold inject memoize override tag tagged",
-    jarp.tree: "combine describe diff is_data partition select where",
+    jarp.tree: "combine describe diff find is_data mask partition select where",
 }
 
 # A layer imports only from itself and from those after it.
 LAYERS = """
     __init__ trace lax _transforms _ravel _classes tree
-    _typecheck _tracing _text _options
+    _typecheck _tracing _frames _text _options
 """.split()  # noqa: SIM905
 
 

@@ -20,6 +20,7 @@ from jarp_eqx._classes._decorators import define, frozen, frozen_static
 from jarp_eqx._classes._markers import array, auto, field, static
 from jarp_eqx._classes._module import Module
 from jarp_eqx._classes._replace import replace
+from jarp_eqx._classes._state_dict import load_state_dict, state_dict
 from jarp_eqx._options import options, set_options
 from jarp_eqx._ravel._ravel import ravel
 from jarp_eqx._ravel._structure import Structure
@@ -60,11 +61,13 @@ __all__ = [
     "frozen",
     "frozen_static",
     "lax",
+    "load_state_dict",
     "options",
     "partial",
     "ravel",
     "replace",
     "set_options",
+    "state_dict",
     "static",
     "switch",
     "trace",

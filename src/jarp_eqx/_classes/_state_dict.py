@@ -1,0 +1,232 @@
+"""`state_dict` and `load_state_dict`: a tree's values by name, for any file format."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PyTree
+
+from jarp_eqx._classes._replace import copy_with
+from jarp_eqx._classes._storage import box
+from jarp_eqx._text import array_type, described
+from jarp_eqx.tree._data import NUMBERS, is_key, is_numeric, is_shaped, kind_rank
+from jarp_eqx.tree._find import same_path
+from jarp_eqx.tree._metadata import Box, same
+from jarp_eqx.tree._parts import Part, parts, with_changes
+from jarp_eqx.tree._walk import join, shown
+
+_T = TypeVar("_T")
+
+
+def _saved(found: Sequence[Part]) -> dict[str, int]:
+    """The parts that a state dict holds: for each key, its place among `found`."""
+    keys, saved = [], {}
+    for index, part in enumerate(found):
+        keys.append(join(keys[part.parent], _name(part, found)) if index else "")
+        is_field = part.declared is not None and part.declared.role != "plain"
+        if (part.is_leaf and is_shaped(part.value)) or (
+            type(part.value) in NUMBERS and (part.is_leaf or is_field)
+        ):
+            if keys[index] in saved:
+                raise same_path(keys[index])
+            saved[keys[index]] = index
+    return saved
+
+
+def _name(part: Part, found: Sequence[Part]) -> object:
+    """A `State`'s entries go by their layers' paths, since their order may change."""
+    parent = found[part.parent].value
+    if isinstance(parent, eqx.nn.State):
+        marker = parent.tree_flatten()[1][int(str(part.name))]
+        if isinstance(marker, str):
+            _model, *path = re.findall(r"\w+", marker)
+            return ".".join(path) or part.name
+    return part.name
+
+
+def _stored_form(key: str, value: Any) -> Any:
+    if is_key(value):
+        is_abstract = isinstance(value, jax.ShapeDtypeStruct)
+        return (
+            jax.eval_shape(jax.random.key_data, value)
+            if is_abstract
+            else jax.random.key_data(value)
+        )
+    if isinstance(value, jax.Array | jax.ShapeDtypeStruct):
+        return value
+    array = np.array(value, order="C")  # safetensors writes the memory as it lies
+    if array.dtype.hasobject or isinstance(value, np.ma.MaskedArray):
+        raise ValueError(
+            f"state_dict: {shown(key)} is {described(value)}, which no plain array "
+            "can hold. Use an array of numbers, or a string."
+        )
+    return array
+
+
+def state_dict(tree: PyTree, /) -> dict[str, Any]:
+    """Give a flat `{path: array}`, ready for safetensors, `numpy.savez` or Orbax.
+
+    It holds every array, with a typed PRNG key as its key data. It also holds, as 0-d
+    NumPy arrays, the Python numbers that are leaves or are the value of a `static()`
+    or `auto()` field. The entries of an `equinox.nn.State` go by their layers' paths.
+
+    Raises:
+        ValueError: If two of those have the same path.
+
+    Examples:
+        >>> class Head(jarp.Module):
+        ...     weight: Array = jarp.array()
+        ...     heads: int = jarp.static()
+        >>> jarp.state_dict({"head": Head([1.0], 2)})
+        {'head.weight': Array([1.], dtype=float32), 'head.heads': array(2)}
+    """
+    found = parts(tree)
+    return {k: _stored_form(k, found[i].value) for k, i in _saved(found).items()}
+
+
+class _Misfit(Exception):
+    """One value cannot be loaded. The others are still tried, for one whole error."""
+
+
+def _cast(value: Any, dtype: np.dtype) -> Any:
+    if value.dtype == dtype:
+        return value
+    if value.dtype == f"V{dtype.itemsize}" and dtype.kind == "V":
+        return value.view(dtype)  # `numpy.savez` keeps only the bytes of a bfloat16
+    if not (is_numeric(value.dtype) and is_numeric(dtype)) or kind_rank(
+        value.dtype
+    ) > max(kind_rank(dtype), 1):
+        raise _Misfit(f"{value.dtype} is not cast to {dtype}")
+    with np.errstate(over="ignore"):
+        cast = value.astype(dtype)
+    if isinstance(cast, jax.core.Tracer):
+        return cast
+    xp = jnp if isinstance(value, jax.Array) else np
+    if jnp.issubdtype(dtype, jnp.inexact):
+        lost = xp.isinf(cast) > xp.isinf(value)
+    else:
+        zero = cast.dtype.type(0)
+        lost = (cast.astype(value.dtype) != value) | (
+            (cast < zero) != (value < value.dtype.type(0))
+        )
+    if lost.any():
+        raise _Misfit(f"a value does not fit {dtype}")
+    return cast
+
+
+def _as_array(value: Any, like: Any) -> Any:
+    """Give a stored array the dtype, the library and the sharding of `like`."""
+    if isinstance(like, np.ndarray | np.generic):
+        array = np.array(_cast(np.asarray(value), like.dtype))
+        return array if isinstance(like, np.ndarray) else array[()]
+    if is_key(like):
+        array = jax.random.wrap_key_data(_cast(value, np.dtype("u4")), dtype=like.dtype)
+    else:
+        array = _cast(value, jax.dtypes.canonicalize_dtype(like.dtype))
+    if isinstance(array, np.ndarray):
+        array = array.copy()  # JAX may share the memory, which its owner may change
+    if isinstance(like, jax.core.Tracer) or isinstance(array, jax.core.Tracer):
+        return jnp.asarray(array)
+    # An array that is bound to no device stays free to follow the others.
+    is_bound = any(getattr(x, "committed", x is like) for x in (like, array))
+    return jax.device_put(array, like.sharding if is_bound else None)
+
+
+def _as_number(value: Any, like: complex, is_static: bool) -> complex:
+    value = np.asarray(value)
+    if not is_numeric(value.dtype):
+        raise _Misfit(f"expected a number, got {value.dtype}")
+    number = value.item()
+    if type(number) is type(like):
+        # A loader may have rounded it: safetensors' does for JAX, to 32 bits.
+        with np.errstate(over="ignore"):
+            ours = np.array(like, value.dtype if kind_rank(value.dtype) > 1 else None)
+        if same(ours.item(), number):
+            return like
+    if is_static:
+        raise _Misfit(f"the static value is {like!r}, but was {number!r} when saved")
+    return number
+
+
+def _loaded(value: Any, part: Part, found: Sequence[Part]) -> object:
+    like = part.value
+    value = jax.random.key_data(value) if is_key(value) else value
+    value = value if isinstance(value, jax.Array) else np.asarray(value)
+    expected = jax.eval_shape(jax.random.key_data, like) if is_key(like) else like
+    if value.shape != np.shape(expected):
+        raise _Misfit(f"expected shape {np.shape(expected)}, got {array_type(value)}")
+    if is_shaped(like):
+        return _as_array(value, like)
+    is_static = False
+    while part.parent >= 0:
+        is_static |= part.declared is not None and part.declared.role == "static"
+        part = found[part.parent]
+    return _as_number(value, like, is_static)
+
+
+def _set_fields(module: eqx.Module, changes: dict[str, Any]) -> eqx.Module:
+    """As in unflatten, no converter runs: the values were converted before saving."""
+    state, owner = vars(module), type(module).__name__
+    return copy_with(
+        module,
+        {
+            name: box(value, f"{owner}.{name}")
+            if isinstance(state[name], Box)
+            else value
+            for name, value in changes.items()
+        },
+    )
+
+
+def load_state_dict(like: _T, state: Mapping[str, Any], *, strict: bool = True) -> _T:
+    """Give a copy of `like` with the values of a [`state_dict`][jarp_eqx.state_dict].
+
+    Arrays take the dtype and sharding of those in `like`, but a float is never cast to
+    an integer. Numbers come back as Python numbers. A `static()` number is only
+    compared, and a number that `state` lacks stays as it is.
+
+    Args:
+        like: A tree of the right form. It may come from `filter_eval_shape`.
+        state: Arrays by path.
+        strict: Whether a missing array or an unexpected key is an error.
+
+    Raises:
+        ValueError: One error that lists all that does not fit.
+
+    Examples:
+        >>> like = {"w": jnp.zeros(2), "rate": 0.5}
+        >>> jarp.load_state_dict(like, {"w": np.arange(2), "rate": np.array(0.25)})
+        {'w': Array([0., 1.], dtype=float32), 'rate': 0.25}
+    """
+    if not isinstance(state, Mapping):
+        raise TypeError(
+            f"load_state_dict(like, state) needs a dict of arrays by path for `state`, "
+            f"got {described(state)}."
+        )
+    found = parts(like)
+    saved, new, problems = _saved(found), {}, []
+    for key, index in saved.items():
+        part = found[index]
+        if key in state:
+            try:
+                if (value := _loaded(state[key], part, found)) is not part.value:
+                    new[index] = value
+            except _Misfit as misfit:
+                problems.append(f"{shown(key)}: {misfit}")
+        elif strict and is_shaped(part.value):
+            problems.append(f"{shown(key)}: missing from the state")
+    if strict:
+        problems += [f"{key}: unexpected key" for key in state if key not in saved]
+    if problems:
+        advice = "; strict=False allows missing and unexpected keys" * strict
+        raise ValueError(
+            f"The state does not fit this {type(like).__name__}:\n  "
+            + "\n  ".join(problems)
+            + f"\nBuild the tree as it was saved, or rename the keys{advice}."
+        )
+    return with_changes(found, new, _set_fields)

@@ -1,0 +1,107 @@
+"""`state_dict` through real file formats."""
+
+import warnings
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import models
+import numpy as np
+import pytest
+import safetensors.flax
+import safetensors.numpy
+from support import ROOT, assert_same
+
+import jarp_eqx as jarp
+
+# Orbax uses names that JAX has deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+    import orbax.checkpoint as ocp
+
+
+def through_safetensors(state, folder):
+    safetensors.flax.save_file(state, folder / "state")
+    return safetensors.flax.load_file(folder / "state")
+
+
+def through_npz(state, folder):
+    np.savez(folder / "state.npz", **state)
+    with np.load(folder / "state.npz") as loaded:
+        return dict(loaded)
+
+
+def through_orbax(state, folder):
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(folder / "state", state)
+        checkpointer.wait_until_finished()
+        return checkpointer.restore(folder / "state", state)
+
+
+class Norms(jarp.Module):
+    first: eqx.nn.BatchNorm
+    second: eqx.nn.BatchNorm
+    gain: jax.Array = jarp.array()
+    shift: jax.Array = jarp.array()
+
+
+class Reordered(jarp.Module):
+    shift: jax.Array = jarp.array()
+    gain: jax.Array = jarp.array()
+    second: eqx.nn.BatchNorm
+    first: eqx.nn.BatchNorm
+
+
+def norms(cls, x):
+    layers = {n: eqx.nn.BatchNorm(2, "b", mode="batch") for n in ("first", "second")}
+    model, state = eqx.nn.make_with_state(cls)(**layers, gain=x, shift=2 * x)
+    run = jax.vmap(model.first, (0, None), (0, None), axis_name="b")
+    return model, run(jnp.full((2, 2), x), state)[1]
+
+
+def everything(seed):
+    a, b = (eqx.nn.Linear(2, 2, key=jax.random.key(seed + i)) for i in (0, 1))
+    return {
+        "net": models.net(seed, scale=0.25 * seed),
+        "shared": eqx.nn.Shared((a, b), lambda p: p[1].weight, lambda p: p[0].weight),
+        "norms": norms(Norms, float(seed)),
+        "half": jnp.full(3, seed / 3, jnp.bfloat16),
+        "key": jax.random.split(jax.random.key(seed)),
+        "columns": np.arange(6 * seed, 6 * seed + 6, dtype="f4").reshape(2, 3).T,
+        "epoch": seed,
+    }
+
+
+@pytest.mark.parametrize("through", [through_safetensors, through_npz, through_orbax])
+def test_round_trips(through, tmp_path):
+    saved = everything(1)
+    loaded = jarp.load_state_dict(
+        everything(2), through(jarp.state_dict(saved), tmp_path)
+    )
+    assert loaded["net"].blocks[0].scale == 0.25
+    arrays = [
+        eqx.filter(jax.tree.leaves(t), eqx.is_array_like) for t in (loaded, saved)
+    ]
+    assert_same(*arrays)
+    assert_same(loaded["shared"]()[1].weight, saved["shared"]()[0].weight)
+
+
+def test_into_a_class_whose_fields_were_reordered():
+    state = jarp.state_dict(norms(Norms, 1.0))
+    assert_same(
+        *(
+            jax.tree.leaves(eqx.filter(tree, eqx.is_array))
+            for tree in (
+                jarp.load_state_dict(norms(Reordered, 5.0), state),
+                norms(Reordered, 1.0),
+            )
+        )
+    )
+
+
+def test_the_stored_keys_and_values_still_load():
+    stored = safetensors.numpy.load_file(ROOT / "tests/stored/state_dict.safetensors")
+    assert sorted(stored) == sorted(jarp.state_dict(everything(2)))
+    loaded = jarp.load_state_dict(everything(2), stored)
+    assert (loaded["epoch"], loaded["net"].blocks[1].scale) == (1, 0.25)
+    assert_same(loaded["net"], everything(1)["net"], rtol=1e-6)
