@@ -59,6 +59,21 @@ def net(seed=0, **block):
     return Net(blocks, eqx.nn.Linear(4, 1, key=key))
 
 
+class Mesh(jarp.Module):
+    x: Float[Array, "n 2"] = jarp.array()
+    k: Float[Array, " m"] = jarp.array()
+
+
+@jarp.define
+class Decay:
+    amplitude: Float[Array, ""] = jarp.array(bounds=(0, None), default=1.0)
+    fraction: Float[Array, ""] = jarp.array(bounds=(0, 1), default=0.5)
+    offset: Float[Array, ""] = jarp.array(trainable=False, default=0.0)
+
+    def __call__(self, t):
+        return self.amplitude * self.fraction**t + self.offset
+
+
 @jarp.filter_jit
 def double(x):
     return 2 * x

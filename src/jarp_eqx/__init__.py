@@ -4,13 +4,11 @@ from equinox import Partial as partial
 from equinox import (
     filter_checkpoint,
     filter_eval_shape,
-    filter_grad,
     filter_hessian,
     filter_jacfwd,
     filter_jacrev,
     filter_jvp,
     filter_make_jaxpr,
-    filter_value_and_grad,
     filter_vjp,
     filter_vmap,
 )
@@ -27,6 +25,7 @@ from jarp_eqx._ravel._structure import Structure
 from jarp_eqx._transforms._composite import composite
 from jarp_eqx._transforms._fallback import FallbackWarning
 from jarp_eqx._transforms._filtered import filtered
+from jarp_eqx._transforms._grad import filter_grad, filter_value_and_grad
 from jarp_eqx._transforms._jit import fallback_jit, filter_jit
 from jarp_eqx._typecheck import Batch, typed
 from jarp_eqx.lax import cond, first_true_index, fori_loop, switch, while_loop

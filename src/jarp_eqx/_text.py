@@ -1,4 +1,4 @@
-"""Short, one-line descriptions of values, which never read an array's contents."""
+"""Short, one-line descriptions of values, for errors and tables."""
 
 import dataclasses
 import functools
@@ -40,9 +40,15 @@ _short.maxlevel = 3
 _short.maxstring = _short.maxother = _WIDTH
 
 
-def short(value: Any) -> str:
+def short(value: object) -> str:
     text = " ".join(_short.repr(value).splitlines())
     return text if len(text) <= _WIDTH else text[: _WIDTH - 3] + "..."
+
+
+def number(value: object) -> str:
+    """A NumPy scalar for a table, with six significant digits at most."""
+    plain = value.item() if isinstance(value, np.generic) else value
+    return f"{plain:.6g}" if isinstance(plain, float | complex) else str(plain)
 
 
 def described(value: Any) -> str:

@@ -87,4 +87,4 @@ def test_format_1_functions_and_static_halves_open():
 
 def test_a_later_format_is_refused():
     with pytest.raises(ValueError, match="Upgrade jarp-eqx"):
-        _structure.load(2)
+        _structure.load(3)

@@ -300,8 +300,9 @@ def test_pickle():
 
 
 def test_the_other_filters_are_equinox_own():
-    names = [n for n in jarp.__all__ if n.startswith("filter_") and n != "filter_jit"]
-    assert len(names) == 11
+    ours = ("filter_jit", "filter_grad", "filter_value_and_grad")
+    names = [n for n in jarp.__all__ if n.startswith("filter_") and n not in ours]
+    assert len(names) == 9
     assert all(getattr(jarp, name) is getattr(eqx, name) for name in names)
 
 

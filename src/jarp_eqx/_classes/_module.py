@@ -79,13 +79,13 @@ def _box_every_field(cls: "type[Module]") -> None:
                     f"{subject} is array(), but a frozen_static class holds only "
                     "metadata. Use @frozen, or make the field static()."
                 )
-            convert = convert.own
+            convert = dataclasses.replace(convert, role="static", subject=subject)
+        else:
+            convert = Converter("static", own=convert, subject=subject)
         boxed = copy.copy(original)  # the original may belong to a base class
-        metadata = {
-            **boxed.metadata,
-            "converter": Converter("static", convert, subject),
-        }
-        boxed.metadata = types.MappingProxyType(metadata)
+        boxed.metadata = types.MappingProxyType(
+            {**boxed.metadata, "converter": convert}
+        )
         cls.__dataclass_fields__[original.name] = boxed
 
 

@@ -17,7 +17,7 @@ from jarp_eqx._text import array_type, described
 from jarp_eqx.tree._data import NUMBERS, is_key, is_numeric, is_shaped, kind_rank
 from jarp_eqx.tree._find import same_path
 from jarp_eqx.tree._metadata import Box, same
-from jarp_eqx.tree._parts import Part, parts, with_changes
+from jarp_eqx.tree._parts import Part, marked_fields, parts, with_changes
 from jarp_eqx.tree._walk import join, shown
 
 _T = TypeVar("_T")
@@ -162,10 +162,7 @@ def _loaded(value: Any, part: Part, found: Sequence[Part]) -> object:
         raise _Misfit(f"expected shape {np.shape(expected)}, got {array_type(value)}")
     if is_shaped(like):
         return _as_array(value, like)
-    is_static = False
-    while part.parent >= 0:
-        is_static |= part.declared is not None and part.declared.role == "static"
-        part = found[part.parent]
+    is_static = any(d.role == "static" for _, d in marked_fields(found, part))
     return _as_number(value, like, is_static)
 
 

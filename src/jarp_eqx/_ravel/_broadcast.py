@@ -7,33 +7,49 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
 from jarp_eqx._ravel._join import from_host, join
 from jarp_eqx._ravel._layout import Layout
 from jarp_eqx._ravel._plan import is_complex, plan_for, promote
-from jarp_eqx._ravel._prefix import no_prefix, spread
-from jarp_eqx._text import described
-from jarp_eqx.tree._data import is_number_list
+from jarp_eqx._ravel._prefix import is_by_pattern, no_prefix, spread
+from jarp_eqx._text import described, short
+from jarp_eqx.tree._data import is_number_list, refuse_masked
+from jarp_eqx.tree._patterns import Patterns
 
 
-def _spread(layout: Layout, prefix: Any) -> list[Any]:
+def _spread(layout: Layout, given: PyTree, default: ArrayLike | None) -> list[Any]:
+    """The value for each selected leaf, from a prefix tree or else by pattern."""
     treedef = layout.static.treedef
-    if (values := spread(prefix, treedef)) is None:
+    if (found := spread(given, treedef)) is None:
         # A list of numbers that is no subtree is an array.
-        prefix = jax.tree.map(
-            lambda x: np.asarray(x) if is_number_list(x) else x,
-            prefix,
-            is_leaf=is_number_list,
-        )
-        values = spread(prefix, treedef)
-    if values is None:
-        raise layout.inspect(
-            lambda tree: no_prefix("The argument of broadcast", prefix, tree)
-        )
-    return [value for value, _ in compress(values, layout.in_vector)]
+        prefix = jax.tree.map(_list_as_array, given, is_leaf=is_number_list)
+        found = spread(prefix, treedef)
+    if found is not None:
+        values = [value for value, _ in compress(found, layout.in_vector)]
+    elif is_by_pattern(given):
+        patterns = Patterns(given, "broadcast").check(layout.leaf_paths)
+        by_index = [*given.values(), None]
+        values = [by_index[max(patterns.covering(p), default=-1)] for p in layout.paths]
+        bare = [path for path in layout.paths if not patterns.covering(path)]
+        if bare and default is None:
+            raise ValueError(
+                f"broadcast has no value for {short(bare)}: the dict is not a prefix "
+                "of the tree, and no pattern in it covers that. Add one, or pass "
+                "default=."
+            )
+    else:
+        subject = "The argument of broadcast"
+        raise layout.inspect(lambda tree: no_prefix(subject, given, tree))
+    return [_list_as_array(default if v is None else v) for v in values]
 
 
-def _as_bound(value: Any, dtype: Any) -> Any:
+def _list_as_array(value: object) -> object:
+    return np.asarray(value) if is_number_list(value) else value
+
+
+def _as_bound(value: ArrayLike, dtype: np.dtype) -> ArrayLike:
     """Round a host value to the vector's float dtype: too large a bound is no bound."""
     if isinstance(value, jax.Array) or not jnp.issubdtype(dtype, jnp.inexact):
         return value
@@ -41,9 +57,10 @@ def _as_bound(value: Any, dtype: Any) -> Any:
         return value if np.iscomplexobj(value) else np.asarray(value).astype(dtype)
 
 
-def broadcast(layout: Layout, prefix: Any) -> jax.Array:
-    plan, values = layout.plan, _spread(layout, prefix)
+def broadcast(layout: Layout, given: PyTree, default: ArrayLike | None) -> jax.Array:
+    plan, values = layout.plan, _spread(layout, given, default)
     for index, value in enumerate(values):
+        refuse_masked(value, layout.path_of(index))
         if not eqx.is_array_like(value):
             raise TypeError(
                 f"{layout.path_of(index)}: expected a scalar or an array to "
@@ -53,7 +70,7 @@ def broadcast(layout: Layout, prefix: Any) -> jax.Array:
     # A bound such as -inf must survive even if the leaves are all integers.
     dtype = promote([plan.dtype, *(v.dtype for v in values)], plan.split_complex)
     leaves, shapes = [], []
-    rows = zip(values, plan.shapes, plan.is_split, strict=True)
+    rows = zip(values, layout.shapes, plan.is_split, strict=True)
     for index, (value, shape, is_split) in enumerate(rows):
         xp: Any = np if isinstance(value, np.ndarray) else jnp
         try:
@@ -63,8 +80,14 @@ def broadcast(layout: Layout, prefix: Any) -> jax.Array:
                 f"{layout.path_of(index)}: cannot broadcast {described(value)} to the "
                 f"leaf's shape {shape}."
             ) from None
+        if index in layout.entries:
+            leaf = layout.entries[index].take(leaf)
         if is_split:
-            parts = (leaf.real, leaf.imag) if is_complex(leaf.dtype) else (leaf, leaf)
+            parts = (
+                (xp.real(leaf), xp.imag(leaf))
+                if is_complex(leaf.dtype)
+                else (leaf, leaf)
+            )
             leaf = xp.stack(parts, axis=-1)
         leaves.append(leaf)
         shapes.append(leaf.shape)

@@ -2,23 +2,26 @@
 
 import functools
 import itertools
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 
 from jarp_eqx._ravel._placement import host_target, replicated
 from jarp_eqx._ravel._plan import Plan, is_complex, is_integer
 from jarp_eqx._text import described
-from jarp_eqx.tree._data import is_numeric
+from jarp_eqx.tree._data import AnyArray, is_numeric, is_too_wide, to_host_array
 
 _BATCH = 32
 _BATCHED_TYPES = 4  # each takes one compilation, for a batch of leaves
 _SMALL = 1024
 
 
-def _nearest_integer(xp: Any, x: Any, dtype: Any) -> Any:
+def _nearest_integer(xp: ModuleType, x: AnyArray, dtype: np.dtype) -> AnyArray:
     if x.dtype == np.bool_:
         return x.astype(dtype)
     limits = jnp.iinfo(dtype)
@@ -33,30 +36,32 @@ def _nearest_integer(xp: Any, x: Any, dtype: Any) -> Any:
     return x.astype(dtype)
 
 
-def _cast(xp: Any, x: Any, dtype: Any) -> Any:
+def _cast(xp: ModuleType, x: AnyArray, dtype: np.dtype) -> AnyArray:
     if is_complex(dtype):
         return x.astype(dtype)
     if is_complex(x.dtype):
-        x = x.real
+        x = xp.real(x)
     if dtype == np.bool_:
         return x > (0 if is_integer(x.dtype) else 0.5)
     return _nearest_integer(xp, x, dtype) if is_integer(dtype) else x.astype(dtype)
 
 
-def _complex(xp: Any, pairs: Any, dtype: Any) -> Any:
+def _complex(xp: ModuleType, pairs: AnyArray, dtype: np.dtype) -> AnyArray:
     pairs = pairs.astype(np.finfo(dtype).dtype)
     if xp is np:
         return np.ascontiguousarray(pairs).view(dtype)
     return jax.lax.complex(pairs[..., 0::2], pairs[..., 1::2])
 
 
-def _overridden(own: Any, override: Any) -> Any:
+def _overridden(own: np.dtype, override: np.dtype) -> np.dtype:
     if is_complex(own) and not is_complex(override):  # keep the imaginary part
         return np.dtype(np.complex128 if override == np.float64 else np.complex64)
     return override
 
 
-def _leaf(xp: Any, piece: Any, plan: Plan, index: int, override: Any) -> Any:
+def _leaf(
+    xp: ModuleType, piece: AnyArray, plan: Plan, index: int, override: np.dtype | None
+) -> AnyArray:
     own = plan.dtypes[index]
     dtype = own if override is None else _overridden(own, override)
     if plan.is_split[index]:
@@ -67,7 +72,7 @@ def _leaf(xp: Any, piece: Any, plan: Plan, index: int, override: Any) -> Any:
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _cut_compiled(flat: Any, plan: Plan, override: Any) -> list[Any]:
+def _cut_compiled(flat: jax.Array, plan: Plan, override: np.dtype | None) -> list[Any]:
     flat = replicated(jax.lax.convert_element_type(flat, flat.dtype))  # not weak now
     # One split has one gradient, where slices would each pad a whole vector.
     pieces = jax.lax.split(flat, plan.sizes, axis=flat.ndim - 1) if plan.sizes else []
@@ -77,7 +82,9 @@ def _cut_compiled(flat: Any, plan: Plan, override: Any) -> list[Any]:
 _unstack = jax.jit(jnp.unstack)
 
 
-def _cut_on_host(flat: np.ndarray, plan: Plan, override: Any, device: Any) -> list[Any]:
+def _cut_on_host(
+    flat: np.ndarray, plan: Plan, override: np.dtype | None, device: object
+) -> list[Any]:
     """Small leaves of one type go to the device in batches, which is far quicker."""
     leaves: list[Any] = [None] * len(plan.shapes)
     offsets = np.array(plan.offsets)
@@ -101,7 +108,15 @@ def _cut_on_host(flat: np.ndarray, plan: Plan, override: Any, device: Any) -> li
     return leaves
 
 
-def cut(flat: Any, plan: Plan, override: Any) -> list[Any]:
+def require_fit(flat: AnyArray, plan: Plan, path_of: Callable[[int], str]) -> None:
+    """Refuse what a 64-bit leaf would have held, but its narrowed dtype cannot."""
+    for index, dtype in enumerate(plan.dtypes):
+        if is_too_wide(dtype) and not isinstance(flat, jax.core.Tracer):
+            piece = np.asarray(flat)[..., plan.slices[index]]
+            to_host_array(_leaf(np, piece, plan, index, None), path_of(index))
+
+
+def cut(flat: AnyArray, plan: Plan, override: np.dtype | None) -> list[Any]:
     takes_complex = is_complex(plan.dtype) or (
         override is not None and is_complex(override) and not plan.split_complex
     )
@@ -110,6 +125,8 @@ def cut(flat: Any, plan: Plan, override: Any) -> list[Any]:
             f"Expected a vector that can be cast to {plan.dtype} without loss, got "
             f"{described(flat)}."
         )
+    if is_too_wide(flat.dtype) and not isinstance(flat, jax.core.Tracer):
+        flat = np.asarray(flat)
     on_host, target = host_target([flat], len(plan.shapes))
     if isinstance(flat, np.ndarray) and not on_host:
         narrow = jax.dtypes.canonicalize_dtype(flat.dtype)

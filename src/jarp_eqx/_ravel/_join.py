@@ -4,6 +4,7 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 import equinox as eqx
@@ -14,11 +15,16 @@ import numpy as np
 
 from jarp_eqx._ravel._placement import host_target, replicated
 from jarp_eqx._ravel._plan import Plan, Shape, is_integer
-from jarp_eqx.tree._data import kind_rank, to_host_array
+from jarp_eqx.tree._data import AnyArray, is_too_wide, kind_rank, to_host_array
+
+# The vector, and for each leaf that could lose an integer whether it does.
+_Joined = tuple[AnyArray, AnyArray | None]
+
+_dtype_of = operator.attrgetter("aval.dtype")  # quicker than a JAX array's `dtype`
 
 
 @functools.cache
-def _can_lose(source: Any, target: Any) -> bool:
+def _can_lose(source: np.dtype, target: np.dtype) -> bool:
     if not is_integer(source):
         return False
     own = jnp.iinfo(source)
@@ -27,7 +33,7 @@ def _can_lose(source: Any, target: Any) -> bool:
     return own.max > 2 ** (jnp.finfo(target).nmant + 1)
 
 
-def _loses(xp: Any, x: Any, target: Any) -> Any:
+def _loses(xp: ModuleType, x: AnyArray, target: np.dtype) -> AnyArray:
     """Decide in integers: a compiler may drop a cast to float and back."""
     own = jnp.iinfo(x.dtype)
     if is_integer(target):
@@ -46,7 +52,9 @@ class _WrongKind(Exception):
     """The leaf at this index has a dtype of too high a rank."""
 
 
-def _join(xp: Any, leaves: Sequence[Any], plan: Plan, batch: Shape) -> tuple[Any, Any]:
+def _join(
+    xp: ModuleType, leaves: Sequence[AnyArray], plan: Plan, batch: Shape
+) -> _Joined:
     pieces, losses = [], []
     for leaf, size, is_split in zip(leaves, plan.sizes, plan.is_split, strict=True):
         if (
@@ -55,7 +63,7 @@ def _join(xp: Any, leaves: Sequence[Any], plan: Plan, batch: Shape) -> tuple[Any
         ):
             raise _WrongKind(len(pieces))
         if is_split:
-            leaf = xp.stack([leaf.real, leaf.imag], axis=-1)
+            leaf = xp.stack([xp.real(leaf), xp.imag(leaf)], axis=-1)
         piece = leaf.reshape((*batch, size))
         if _can_lose(piece.dtype, plan.dtype):
             losses.append(_loses(xp, piece, plan.dtype))
@@ -66,11 +74,11 @@ def _join(xp: Any, leaves: Sequence[Any], plan: Plan, batch: Shape) -> tuple[Any
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _join_compiled(plan: Plan, batch: Shape, *leaves: Any) -> tuple[Any, Any]:
+def _join_compiled(plan: Plan, batch: Shape, *leaves: jax.Array) -> _Joined:
     return _join(jnp, list(map(replicated, leaves)), plan, batch)
 
 
-def _join_on_host(leaves: Sequence[Any], plan: Plan, batch: Shape) -> tuple[Any, Any]:
+def _join_on_host(leaves: Sequence[AnyArray], plan: Plan, batch: Shape) -> _Joined:
     dtypes = set(map(operator.attrgetter("dtype"), leaves))
     if not batch and not plan.split_complex and dtypes == {plan.dtype}:
         with contextlib.suppress(BufferError, TypeError):  # not all are plain buffers
@@ -89,16 +97,19 @@ def is_on_device(leaves: Sequence[object]) -> bool:
 
 
 def from_host(leaves: list[Any], path_of: Callable[[int], str]) -> list[Any]:
-    """Give Python and NumPy values their JAX dtypes, without wrapping any."""
-    on_device = (jax.Array, jax.core.Tracer)
-    if all(issubclass(cls, on_device) for cls in set(map(type, leaves))):
+    """Give Python and NumPy values their JAX dtypes, without wrapping any.
+
+    So too for a 64-bit JAX array, once those types are off.
+    """
+    if is_on_device(leaves) and not any(map(is_too_wide, set(map(_dtype_of, leaves)))):
         return leaves
     converted = []
     for index, leaf in enumerate(leaves):
+        is_ready = isinstance(leaf, jax.core.Tracer) or (
+            isinstance(leaf, jax.Array) and not is_too_wide(leaf.dtype)
+        )
         try:
-            converted.append(
-                leaf if isinstance(leaf, on_device) else to_host_array(leaf, "")
-            )
+            converted.append(leaf if is_ready else to_host_array(leaf, ""))
         except (TypeError, ValueError) as error:
             raise type(error)(
                 f"{path_of(index)}{error} Or leave it out with `select`."
@@ -107,7 +118,7 @@ def from_host(leaves: list[Any], path_of: Callable[[int], str]) -> list[Any]:
 
 
 def join(
-    leaves: Sequence[Any], plan: Plan, batch: Shape, path_of: Callable[[int], str]
+    leaves: Sequence[AnyArray], plan: Plan, batch: Shape, path_of: Callable[[int], str]
 ) -> jax.Array:
     on_host, target = host_target(leaves, len(leaves))
     try:

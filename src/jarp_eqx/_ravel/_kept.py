@@ -1,17 +1,44 @@
-"""How a `Structure` carries the arrays that are left out of the vector."""
+"""How a `Structure` carries the arrays that are left out of the vector.
 
+It shares no buffer with any tree, since donating that tree would delete it.
+"""
+
+import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
 import jax
+import jax.core
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
-from jarp_eqx.tree._data import is_key, to_host_array
+from jarp_eqx._tracing import is_staging
+from jarp_eqx.tree._data import WIDE_DTYPES, is_key, is_too_wide, to_host_array
 from jarp_eqx.tree._metadata import Box
 
+# An array, or the bytes of a NumPy array that JAX cannot take as it is.
+Kept = Array | np.ndarray | np.generic | Box
 
-def keep(array: Any) -> Any:
+
+def _is_concrete(array: object) -> bool:
+    return isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
+
+
+def _copy(array: Array) -> Array:
+    wide = is_too_wide(array.dtype)  # the copy must not narrow it
+    with (
+        jax.core.eval_context(),
+        jax.enable_x64() if wide else contextlib.nullcontext(),
+    ):
+        return jax.device_put(array, may_alias=False)
+
+
+def keep(array: Any) -> Kept:
     """Protect an array from later changes, and from jit if that would change it."""
+    if _is_concrete(array):
+        return _copy(array)
     if not isinstance(array, np.ndarray | np.generic) or array.dtype.hasobject:
         return array
     try:
@@ -24,11 +51,38 @@ def keep(array: Any) -> Any:
     return copy
 
 
-def restore(kept: Any) -> Any:
+def unboxed(kept: Kept) -> Any:
     if isinstance(kept, Box):
         dtype, shape, data = kept.value
         return np.frombuffer(data, dtype).reshape(shape)
     return kept
+
+
+def hand_out(kept: Sequence[Kept]) -> list[Array]:
+    """The arrays for a new tree. A compiled program copies its results by itself."""
+    copies = not is_staging()
+    return [_copy(x) if copies and _is_concrete(x) else unboxed(x) for x in kept]  # pyright: ignore[reportArgumentType]
+
+
+def require_fit(kept: Sequence[Any], paths: Sequence[str]) -> None:
+    """Refuse 64-bit values that a transform would wrap, with those types off."""
+    for array, path in zip(kept, paths, strict=True):
+        is_concrete = eqx.is_array(array) and not isinstance(array, jax.core.Tracer)
+        if is_concrete and is_too_wide(array.dtype):
+            to_host_array(array, path)
+
+
+def stored(kept: Kept) -> tuple[Kept, bool]:
+    """For a pickle: JAX would narrow its own 64-bit array on opening, unasked."""
+    is_wide = _is_concrete(kept) and not is_key(kept) and kept.dtype in WIDE_DTYPES  # pyright: ignore[reportAttributeAccessIssue]
+    return (np.asarray(kept), True) if is_wide else (kept, False)
+
+
+def opened(kept: Any, was_jax: bool) -> Kept:
+    is_numpy = isinstance(kept, np.ndarray | np.generic)
+    if was_jax and not is_too_wide(kept.dtype):
+        return jnp.asarray(kept)
+    return keep(kept) if is_numpy else kept
 
 
 def same_array(a: Any, b: Any) -> bool:

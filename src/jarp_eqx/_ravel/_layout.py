@@ -3,21 +3,26 @@
 import collections
 import functools
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import compress
 from typing import Any, Literal, TypeVar
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import jax.tree_util as jtu
 import numpy as np
 from jaxtyping import PyTree
 
-from jarp_eqx._ravel._join import is_on_device
-from jarp_eqx._ravel._kept import restore
-from jarp_eqx._ravel._plan import Plan, Shape
-from jarp_eqx._text import short
+from jarp_eqx._ravel._entries import Entries
+from jarp_eqx._ravel._join import from_host, is_on_device, join
+from jarp_eqx._ravel._kept import Kept, hand_out, require_fit, unboxed
+from jarp_eqx._ravel._limits import Limits, real_dtype
+from jarp_eqx._ravel._plan import Plan, Shape, Vector, is_complex, plan_for
+from jarp_eqx._text import described, short
+from jarp_eqx._tracing import is_staging
 from jarp_eqx.tree._bridge import key_paths
+from jarp_eqx.tree._data import is_numeric, refuse_masked, x64_is_on
 from jarp_eqx.tree._diff import Difference, differences
 from jarp_eqx.tree._guard import Guard, guard_for
 from jarp_eqx.tree._metadata import same
@@ -30,7 +35,12 @@ _T = TypeVar("_T")
 MISMATCH = "The tree does not match the one that was ravelled (recorded vs given)"
 
 
-_shape_of = operator.attrgetter("aval.shape")  # quicker than `shape`, a Python property
+_type_of = operator.attrgetter("aval.shape", "aval.dtype")  # an array's own are slow
+
+
+_identity = operator.attrgetter(
+    "static", "array_shapes", "selected", "recorded_plan", "entries", "limits"
+)
 
 
 class Layout:
@@ -45,24 +55,45 @@ class Layout:
         array_shapes: tuple[Shape, ...],
         selected: tuple[bool, ...],
         plan: Plan,
+        entries: Mapping[int, Entries],
+        limits: Limits | None,
     ) -> None:
         self.static = static
         self.array_shapes, self.selected = array_shapes, selected  # for each array
-        self.plan = plan
+        self.recorded_plan = plan  # in which a masked leaf is a row of its entries
+        self.entries = entries  # by position among the selected leaves
+        self.limits = limits
+        self._had_x64 = x64_is_on()
         self._reads = 0
-        self._known: tuple[Guard, tuple[Shape, ...], list[bool]] | None = None
+        self._known: tuple[Guard, list[object], list[bool]] | None = None
 
     def __repr__(self) -> str:
         return f"<layout of {self.plan.size} {self.plan.dtype} entries>"
 
     def __hash__(self) -> int:
-        return hash((self.static, self.plan))
+        return hash(
+            (self.static, self.recorded_plan, self.limits, *self.entries.values())
+        )
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Layout) and (
-            (self.static, self.array_shapes, self.selected, self.plan)
-            == (other.static, other.array_shapes, other.selected, other.plan)
-        )
+        return isinstance(other, Layout) and _identity(self) == _identity(other)
+
+    @property
+    def is_narrowed(self) -> bool:
+        """Whether it was made with 64-bit types, which are off by now."""
+        return self._had_x64 and not x64_is_on()
+
+    @property
+    def plan(self) -> Plan:
+        plan = self.recorded_plan
+        if self.is_narrowed:
+            return plan_for(plan.shapes, plan.dtypes, plan.split_complex)
+        return plan
+
+    @functools.cached_property
+    def shapes(self) -> tuple[Shape, ...]:
+        """The whole shape of each selected leaf."""
+        return tuple(compress(self.array_shapes, self.selected))
 
     @functools.cached_property
     def in_vector(self) -> list[bool]:
@@ -85,11 +116,83 @@ class Layout:
     def path_of(self, index: int) -> str:
         return shown(self.paths[index])
 
-    def arrays(self, chosen: Sequence[Any], kept: Sequence[Any]) -> Sequence[Any]:
-        if not kept:
-            return chosen
-        sources = map(restore, kept), iter(chosen)
-        return [next(sources[flag]) for flag in self.selected]
+    @functools.cached_property
+    def kept_paths(self) -> list[str]:
+        """The arrays that are left out, and then those with an entry mask."""
+        of_arrays = compress(self.leaf_paths, self.static.skeleton.roles.is_array)
+        left_out = compress(of_arrays, map(operator.not_, self.selected))
+        return [*map(shown, left_out), *map(self.path_of, self.entries)]
+
+    def bounds(self) -> Limits:
+        if self.limits is not None:
+            return self.limits
+        lower = np.full(self.plan.size, -np.inf, real_dtype(self.plan.dtype))
+        return Limits(lower, -lower)
+
+    def as_vector(self, given: Vector) -> jax.Array:
+        """Check the argument of a function of the bounds, and give it a float dtype."""
+        refuse_masked(given, "The vector")
+        array = given if isinstance(given, jax.Array) else np.asarray(given)
+        if array.shape[-1:] != (self.plan.size,) or not is_numeric(array.dtype):
+            raise ValueError(
+                f"Expected a vector of {self.plan.size} entries, with any batch axes "
+                f"in front, got {described(given)}. For a tree, pass "
+                "structure.ravel(tree)."
+            )
+        if not is_complex(array.dtype):
+            return jnp.array(array, real_dtype(self.plan.dtype))
+        if self.limits is not None:
+            raise TypeError("Bounds need a real vector: ravel with split_complex=True.")
+        return jnp.array(array)
+
+    def build(self, pieces: list[Any], kept: Sequence[Kept]) -> PyTree:
+        """The tree with these pieces of a vector, and the arrays that are not in it."""
+        if kept:
+            if self.is_narrowed and is_staging():
+                require_fit(kept, self.kept_paths)
+            num_left_out = len(kept) - len(self.entries)
+            for (leaf, entries), whole in zip(
+                self.entries.items(), kept[num_left_out:], strict=True
+            ):
+                pieces[leaf] = entries.put(pieces[leaf], unboxed(whole))
+            sources = iter(hand_out(kept[:num_left_out])), iter(pieces)
+            pieces = [next(sources[flag]) for flag in self.selected]
+        return self.static.skeleton.fill(pieces)
+
+    def join(self, tree: PyTree) -> jax.Array:
+        """The vector of a tree like the recorded one, where `None` is zeros."""
+        plan, batch, leaves = self.plan, (), self._recognise(tree)
+        if leaves is None:
+            leaves, batch = self.read(tree)
+            for index, leaf in enumerate(leaves):
+                if leaf is None or getattr(leaf, "dtype", None) == jax.dtypes.float0:
+                    leaves[index] = np.zeros((*batch, *self.shapes[index]), plan.dtype)
+            leaves = from_host(leaves, self.path_of)
+            self._reads += 1
+            # Writing a guard takes longer than one check, so it waits for a repeat.
+            if self._reads > 1 and not (self._known or batch) and is_on_device(leaves):
+                self._remember(tree)
+        for index, entries in self.entries.items():
+            leaves[index] = entries.take(leaves[index])
+        return join(leaves, plan, batch, self.path_of)
+
+    def _remember(self, tree: PyTree) -> None:
+        leaves = self.static.treedef.flatten_up_to(tree)
+        is_array = roles_of(tuple(map(type, leaves))).is_array
+        arrays = list(compress(leaves, is_array))
+        if is_on_device(arrays) and (guard := guard_for(tree)):  # we hold its anchors
+            in_vector = list(compress(self.in_vector, is_array))
+            self._known = guard, list(map(_type_of, arrays)), in_vector
+
+    def _recognise(self, tree: PyTree) -> list[Any] | None:
+        """The selected leaves, if the tree is just like the one that was remembered."""
+        if self._known is None or self.is_narrowed:
+            return None
+        guard, types, in_vector = self._known
+        found = guard(tree)
+        if found and is_on_device(found[0]) and list(map(_type_of, found[0])) == types:
+            return list(compress(found[0], in_vector))
+        return None
 
     def inspect(self, look: Callable[[PyTree], _T]) -> _T:
         """Call `look` on a tree like the recorded one, for an error message."""
@@ -120,15 +223,6 @@ class Layout:
 
     def read(self, tree: PyTree) -> tuple[list[Any], Shape]:
         """Check a tree, and give its selected leaves (or `None`s) and batch axes."""
-        if self._known is not None:
-            guard, shapes, in_vector = self._known
-            found = guard(tree)
-            if (
-                found
-                and is_on_device(found[0])
-                and tuple(map(_shape_of, found[0])) == shapes
-            ):
-                return list(compress(found[0], in_vector)), ()
         try:
             leaves = self.static.treedef.flatten_up_to(tree)
         except ValueError:
@@ -136,23 +230,7 @@ class Layout:
         batch = self._check_leaves(leaves)
         if self._node_key != node_key(jax.tree.structure(tree)):
             raise self._node_mismatch(tree)
-        chosen = list(compress(leaves, self.in_vector))
-        self._reads += 1
-        # A guard takes longer to write than a tree to check, so it waits for a repeat.
-        if (
-            self._reads > 1
-            and self._known is None
-            and not batch
-            and is_on_device(chosen)
-        ):
-            self._remember(tree, leaves)
-        return chosen, batch
-
-    def _remember(self, tree: PyTree, leaves: Sequence[Any]) -> None:
-        is_array = roles_of(tuple(map(type, leaves))).is_array
-        if guard := guard_for(tree):  # its anchors are ours, and so stay alive
-            shapes = tuple(leaf.shape for leaf in compress(leaves, is_array))
-            self._known = guard, shapes, list(compress(self.in_vector, is_array))
+        return list(compress(leaves, self.in_vector)), batch
 
     def _check_leaves(self, leaves: Sequence[Any]) -> Shape:
         skeleton, batch = self.static.skeleton, None

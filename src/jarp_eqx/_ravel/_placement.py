@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec
 MAX_COMPILED_LEAVES = 128
 
 
-def host_target(arrays: Sequence[Any], num_leaves: int) -> tuple[bool, Any]:
+def host_target(arrays: Sequence[object], num_leaves: int) -> tuple[bool, Any]:
     """Whether NumPy should do the work, and the device that the input is bound to."""
     if num_leaves <= MAX_COMPILED_LEAVES:
         return False, None
@@ -31,7 +31,7 @@ def host_target(arrays: Sequence[Any], num_leaves: int) -> tuple[bool, Any]:
     return True, devices.pop() if is_bound else None
 
 
-def replicated(array: Any) -> Any:
+def replicated(array: jax.Array) -> jax.Array:
     """Gather an array with explicit sharding, which JAX will not cut or join."""
     sharding = jax.typeof(array).sharding
     if any(sharding.spec):

@@ -4,22 +4,25 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
+
+from jarp_eqx.tree._data import x64_is_on
 
 Shape = tuple[int, ...]
+Vector = ArrayLike | Sequence[float]  # with any batch axes in front
 
 
-def is_complex(dtype: Any) -> bool:
+def is_complex(dtype: np.dtype) -> bool:
     return dtype.kind == "c"
 
 
 @functools.cache
-def is_integer(dtype: Any) -> bool:
+def is_integer(dtype: np.dtype) -> bool:
     return jnp.issubdtype(dtype, jnp.integer)
 
 
@@ -81,14 +84,18 @@ class Plan:
 
 
 @functools.lru_cache(maxsize=64)
-def _shared_plan(shapes: Any, dtypes: Any, split_complex: bool, _x64: bool) -> Plan:
+def _shared_plan(
+    shapes: tuple[Shape, ...],
+    dtypes: tuple[np.dtype, ...],
+    split_complex: bool,
+    _x64: bool,
+) -> Plan:
     return Plan(
         shapes, tuple(map(jax.dtypes.canonicalize_dtype, dtypes)), split_complex
     )
 
 
 def plan_for(
-    shapes: Iterable[Shape], dtypes: Iterable[Any], split_complex: bool
+    shapes: Iterable[Shape], dtypes: Iterable[np.dtype], split_complex: bool
 ) -> Plan:
-    x64 = jax.config.jax_enable_x64  # pyright: ignore[reportAttributeAccessIssue]
-    return _shared_plan(tuple(shapes), tuple(dtypes), split_complex, x64)
+    return _shared_plan(tuple(shapes), tuple(dtypes), split_complex, x64_is_on())

@@ -1,6 +1,7 @@
 """Spread a prefix tree over the leaves of a full one."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypeGuard
 
 import jax
 from jaxtyping import PyTree
@@ -11,7 +12,7 @@ from jarp_eqx.tree._walk import children
 
 
 def spread(prefix: PyTree, treedef: PyTreeDef) -> list[tuple[Any, int]] | None:
-    """For each leaf: its value in `prefix`, and the depth of that. Or `None`."""
+    """For each leaf, its value in `prefix` and that value's depth, or `None`."""
     flatten(prefix)  # refuses a cycle
     pairs, outer = jax.tree.flatten_with_path(prefix, lambda node: node is None)
     found, pending, values = [], [(outer, treedef)], iter(pairs)
@@ -20,13 +21,20 @@ def spread(prefix: PyTree, treedef: PyTreeDef) -> list[tuple[Any, int]] | None:
         if (node := ours.node_data()) is None:
             keys, value = next(values)
             found += [(value, len(keys))] * theirs.num_leaves
-        elif node == theirs.node_data() and len(ours.children()) == len(
-            theirs.children()
-        ):
-            pending += reversed([*zip(ours.children(), theirs.children(), strict=True)])
-        else:
+            continue
+        inside = ours.children(), theirs.children()
+        if node != theirs.node_data() or len(inside[0]) != len(inside[1]):
             return None
+        pending += reversed([*zip(*inside, strict=True)])
     return found
+
+
+def is_by_pattern(given: object) -> TypeGuard[Mapping[str, Any]]:
+    """Whether a value that is no prefix tree can be read as `{pattern: value}`."""
+    return isinstance(given, Mapping) and all(
+        isinstance(key, str) and not isinstance(value, Mapping)
+        for key, value in given.items()
+    )
 
 
 def no_prefix(subject: str, prefix: PyTree, tree: PyTree) -> ValueError:

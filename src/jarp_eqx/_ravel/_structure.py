@@ -2,31 +2,33 @@
 
 import operator
 import types
-from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Generic, NoReturn, TypeVar
 
 import equinox as eqx
 import jax
+import jax.core
 import jax.numpy as jnp
 import jax.tree_util as jtu
 import numpy as np
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import PyTree
 
+from jarp_eqx._ravel import _cut, _kept, _limits
 from jarp_eqx._ravel._broadcast import broadcast
-from jarp_eqx._ravel._cut import cut
-from jarp_eqx._ravel._join import from_host, is_on_device, join
-from jarp_eqx._ravel._kept import restore, same_array
+from jarp_eqx._ravel._kept import Kept
 from jarp_eqx._ravel._layout import MISMATCH, Layout
-from jarp_eqx._ravel._plan import Shape, plan_for
+from jarp_eqx._ravel._plan import Shape, Vector
+from jarp_eqx._ravel._stored import from_stored, to_stored
+from jarp_eqx._ravel._tables import entry_name, entry_names, entry_table, leaf_table
 from jarp_eqx._text import described
-from jarp_eqx.tree._data import is_number_list
-from jarp_eqx.tree._table import MAX_ROWS, Table
-from jarp_eqx.tree._walk import shown
+from jarp_eqx.tree._data import AnyArray, is_number_list, refuse_masked
+from jarp_eqx.tree._table import Table
 
-_FORMAT = 1
+_T = TypeVar("_T")
 
 
-class Structure:
+class Structure(Generic[_T]):
     """Maps between trees like the one given to [`ravel`][jarp_eqx.ravel] and vectors.
 
     It is immutable and picklable, and a PyTree whose leaves are the arrays left
@@ -43,12 +45,12 @@ class Structure:
 
     __slots__ = ("__weakref__", "_kept", "_layout")
     _layout: Layout
-    _kept: tuple[Any, ...]
+    _kept: tuple[Kept, ...]
 
     def __init__(self) -> None:
         raise TypeError("A Structure comes from jarp.ravel(tree).")
 
-    def __setattr__(self, name: str, value: Any = None) -> NoReturn:
+    def __setattr__(self, name: str, value: object = None) -> NoReturn:
         raise AttributeError("A Structure is immutable; ravel another tree instead.")
 
     __delattr__ = __setattr__
@@ -79,33 +81,42 @@ class Structure:
     @property
     def names(self) -> list[str]:
         """A label for each entry of the vector, like `"w[0,1]"`, built at each use."""
-        plan = self._layout.plan
-        rows = zip(self._layout.paths, plan.shapes, plan.is_split, strict=True)
-        return [
-            f"{path}[{','.join(map(str, index))}]{part}" if shape else path + part
-            for path, shape, is_split in rows
-            for index in np.ndindex(shape)
-            for part in ((".real", ".imag") if is_split else ("",))
-        ]
+        return list(entry_names(self._layout))
 
-    def _is_vector(self, value: Any, as_leaf: Any) -> bool:
+    @property
+    def lower(self) -> jax.Array:
+        """The lower bound of each entry, which is `-inf` where there is none."""
+        return jnp.array(self._layout.bounds().lower)
+
+    @property
+    def upper(self) -> jax.Array:
+        """The upper bound of each entry, which is `inf` where there is none."""
+        return jnp.array(self._layout.bounds().upper)
+
+    def _is_vector(
+        self, value: AnyArray, as_leaf: Callable[[Shape, Shape], bool]
+    ) -> bool:
         """Whether to read an array as vectors. A lone leaf could be read either way."""
-        shape, plan = value.shape, self._layout.plan
+        refuse_masked(value, "The vector")
+        shape, plan, shapes = value.shape, self._layout.plan, self._layout.shapes
         if shape[-1:] != (plan.size,) or (
             plan.split_complex and np.iscomplexobj(value)
         ):
             return False
-        is_lone_leaf = self.is_leaf and bool(plan.shapes)
-        return len(shape) == 1 or not (is_lone_leaf and as_leaf(shape, plan.shapes[0]))
+        return len(shape) == 1 or not (
+            self.is_leaf and shapes and as_leaf(shape, shapes[0])
+        )
 
-    def _wrong_length(self, value: Any) -> ValueError:
+    def _wrong_length(self, value: object) -> ValueError:
         return ValueError(
             f"Expected a vector of {self.size} entries, with any batch axes in front, "
             f"or a tree like the one that was ravelled; got {described(value)}."
         )
 
-    def unravel(self, flat: Any, dtype: DTypeLike | None = None) -> Any:
+    def unravel(self, flat: Vector | _T, dtype: DTypeLike | None = None) -> _T:
         """Rebuild a tree from a vector, or a batched tree from a batch of vectors.
+
+        The arrays that are left out of the vector get no batch axes.
 
         Args:
             flat: A JAX array, a NumPy array or a list of numbers. A tree that
@@ -118,25 +129,28 @@ class Structure:
             >>> structure.unravel(np.array([2.9, 4.0, 5.0]))
             {'w': Array([4., 5.], dtype=float32), 'n': Array(3, dtype=int32)}
         """
-        layout, value = self._layout, flat
+        layout = self._layout
+        value: Any = flat
         if is_number_list(flat) and (self.size or not flat):
             value = np.asarray(flat)
         if eqx.is_array(value) and self._is_vector(value, operator.eq):
             override = None if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
-            leaves = cut(value, layout.plan, override)
-            return layout.static.skeleton.fill(layout.arrays(leaves, self._kept))
+            pieces = _cut.cut(value, layout.plan, override)
+            if layout.is_narrowed and override is None:
+                _cut.require_fit(value, layout.recorded_plan, layout.path_of)
+            return layout.build(pieces, self._kept)
         if eqx.is_array(value) and not (
-            self.is_leaf and (value.shape,) == layout.plan.shapes
+            self.is_leaf and (value.shape,) == layout.shapes
         ):
             raise self._wrong_length(value)
         for index, leaf in enumerate(layout.read(value)[0]):
             if leaf is None:
                 raise ValueError(f"{MISMATCH}: {layout.path_of(index)} is None.")
         if value is flat and dtype is None:
-            return flat
+            return value
         return self.unravel(self.ravel(value), dtype)
 
-    def ravel(self, tree: Any) -> jax.Array:
+    def ravel(self, tree: PyTree) -> jax.Array:
         """Flatten a tree like the recorded one; a batched tree gives a batch.
 
         Args:
@@ -155,56 +169,97 @@ class Structure:
                 return tree
             if not self.is_leaf:
                 raise self._wrong_length(tree)
-        layout, plan = self._layout, self._layout.plan
-        leaves, batch = layout.read(tree)
-        if not is_on_device(leaves):
-            for index, leaf in enumerate(leaves):
-                if leaf is None or getattr(leaf, "dtype", None) == jax.dtypes.float0:
-                    leaves[index] = np.zeros((*batch, *plan.shapes[index]), plan.dtype)
-            leaves = from_host(leaves, layout.path_of)
-        return join(leaves, plan, batch, layout.path_of)
+        return self._layout.join(tree)
 
-    def broadcast(self, prefix: Any) -> jax.Array:
-        """Build a vector, such as bounds or scales, from values for whole subtrees.
+    def broadcast(
+        self, prefix: PyTree, *, default: ArrayLike | None = None
+    ) -> jax.Array:
+        """Build a vector, such as scales or step sizes, from values for whole subtrees.
 
         Args:
-            prefix: A scalar, or a prefix tree of scalars or arrays, each of which is
-                broadcast to the leaves below it. With `split_complex`, a real value
-                holds for both parts of a complex entry.
+            prefix: A scalar, a prefix tree, or a dict by pattern. Each scalar or array
+                in it is broadcast to the leaves below it. With `split_complex`, a real
+                value holds for both parts of a complex entry.
+            default: The value for the leaves that get none.
 
         Examples:
             >>> _, structure = jarp.ravel({"rate": jnp.ones(2), "shift": jnp.ones(())})
-            >>> structure.broadcast({"rate": 0.0, "shift": -np.inf})
+            >>> structure.broadcast({"rate": 0.0}, default=-np.inf)
             Array([  0.,   0., -inf], dtype=float32)
         """
-        return broadcast(self._layout, prefix)
+        return broadcast(self._layout, prefix, default)
 
-    def _table(self) -> Table:
-        plan = self._layout.plan
-        rows = zip(
-            self._layout.paths, plan.dtypes, plan.shapes, plan.slices, strict=True
-        )
-        return Table(
-            header=("path", "dtype", "shape", "slice"),
-            rows=[
-                (shown(path), str(dtype), str(shape), f"{part.start}:{part.stop}")
-                for path, dtype, shape, part in list(rows)[:MAX_ROWS]
-            ],
-            total_rows=len(plan.shapes),
-            summary=f"Structure: {self.size:,} {self.dtype} entries; "
-            f"arrays left out: {len(self._kept):,}",
-        )
+    def constrain(self, u: Vector) -> jax.Array:
+        """Map any real vector to one strictly inside the bounds, entry by entry.
+
+        The map is smooth and increasing: logistic between two bounds, exponential
+        beside one, and the identity where there is none. Batch axes go in front.
+
+        Examples:
+            >>> _, structure = jarp.ravel(jnp.ones(2), bounds={"**": (0, [4, np.inf])})
+            >>> structure.constrain([0.0, 0.0])
+            Array([2., 1.], dtype=float32)
+        """
+        u, limits = self._layout.as_vector(u), self._layout.limits
+        return _limits.constrain(u, limits.lower, limits.upper) if limits else u
+
+    def unconstrain(self, x: Vector) -> jax.Array:
+        """Invert [`constrain`][jarp_eqx.Structure.constrain].
+
+        Raises:
+            ValueError: If a concrete entry is on or outside one of its bounds.
+
+        Examples:
+            >>> _, structure = jarp.ravel(jnp.ones(2), bounds={"**": (0, [4, np.inf])})
+            >>> structure.unconstrain([2.0, 1.0])
+            Array([0., 0.], dtype=float32)
+        """
+        x, limits = self._layout.as_vector(x), self._layout.limits
+        if limits is None:
+            return x
+        if not isinstance(x, jax.core.Tracer):
+            limits.require_inside(
+                x, lambda position: entry_name(self._layout, position)
+            )
+        return _limits.unconstrain(x, limits.lower, limits.upper)
+
+    def log_det(self, u: Vector) -> jax.Array:
+        """The log of the Jacobian determinant of `constrain`, for each vector.
+
+        A sampler's density is `logp(s.unravel(s.constrain(u))) + s.log_det(u)`.
+
+        Examples:
+            >>> _, structure = jarp.ravel(jnp.ones(2), bounds={"**": (0, None)})
+            >>> structure.log_det([1.0, 2.0])
+            Array(3., dtype=float32)
+        """
+        u, limits = self._layout.as_vector(u), self._layout.bounds()
+        return _limits.log_det(u.real, limits.lower, limits.upper)
+
+    def table(self, /, **columns: Vector) -> Table:
+        """Tabulate vectors by entry, as text or in a notebook as HTML.
+
+        The table is cut after 1,000 rows.
+
+        Examples:
+            >>> flat, structure = jarp.ravel({"rate": jnp.array([0.5, 2.0])})
+            >>> structure.table(value=flat, stderr=[0.01, 0.25])
+            name     value  stderr
+            rate[0]    0.5    0.01
+            rate[1]      2    0.25
+        """
+        return entry_table(self._layout, columns)
 
     def __repr__(self) -> str:
-        return repr(self._table())
+        return repr(leaf_table(self._layout))
 
     def _repr_html_(self) -> str:
-        return self._table()._repr_html_()
+        return leaf_table(self._layout)._repr_html_()
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Structure) or self._layout != other._layout:
             return False
-        return all(map(same_array, self._kept, other._kept))
+        return all(map(_kept.same_array, self._kept, other._kept))
 
     def __hash__(self) -> int:
         if self._kept:
@@ -214,43 +269,35 @@ class Structure:
             )
         return hash(self._layout)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        layout, plan = self._layout, self._layout.plan
-        dtypes = [dtype.name for dtype in plan.dtypes]
-        stored = layout.static, layout.selected, plan.shapes, dtypes, plan.split_complex
-        return load, (_FORMAT, *stored, self._kept)
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
+        return load, to_stored(self._layout, self._kept)
 
 
 def _ends_with(shape: Shape, suffix: Shape) -> bool:
     return shape[len(shape) - len(suffix) :] == suffix
 
 
-def assemble(layout: Layout, kept: Sequence[Any]) -> Structure:
+def assemble(layout: Layout, kept: Iterable[Kept]) -> Structure[Any]:
     structure = object.__new__(Structure)
     object.__setattr__(structure, "_layout", layout)
     object.__setattr__(structure, "_kept", tuple(kept))
     return structure
 
 
-def load(version: int, *stored: Any) -> Structure:
+def load(version: int, *fields: object) -> Structure[Any]:
     """Open a pickled `Structure`. Pickles name this function: keep it here."""
-    if version != _FORMAT:
-        raise ValueError(
-            f"This Structure has format {version}, and this release reads format "
-            f"{_FORMAT}. Upgrade jarp-eqx."
-        )
-    static, selected, shapes, dtypes, split_complex, kept = stored
-    plan = plan_for(shapes, map(jnp.dtype, dtypes), split_complex)
-    sources = (np.shape(restore(array)) for array in kept), iter(shapes)
-    array_shapes = tuple(next(sources[flag]) for flag in selected)
-    return assemble(Layout(static, array_shapes, selected, plan), kept)
+    return assemble(*from_stored(version, *fields))
+
+
+def _flatten(
+    structure: Structure[Any],
+) -> tuple[list[tuple[Any, object]], tuple[Layout, object]]:
+    layout = structure._layout
+    if layout.is_narrowed:
+        _kept.require_fit(structure._kept, layout.kept_paths)
+    return [(jtu.GetAttrKey("_kept"), structure._kept)], (layout, layout.static.for_jit)
 
 
 jtu.register_pytree_with_keys(
-    Structure,
-    lambda s: (
-        [(jtu.GetAttrKey("_kept"), s._kept)],
-        (s._layout, s._layout.static.for_jit),
-    ),
-    lambda data, children: assemble(data[0], *children),
+    Structure, _flatten, lambda data, children: assemble(data[0], *children)
 )

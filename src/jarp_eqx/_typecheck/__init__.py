@@ -6,6 +6,7 @@ between them, to reach every item and to name the one that does not fit.
 
 from jarp_eqx._typecheck._annotations import Hint, annotations_of, enclosing_names
 from jarp_eqx._typecheck._batch import Batch, on_tracers
+from jarp_eqx._typecheck._floats import wants_floats
 from jarp_eqx._typecheck._hints import Check, compile_hint, fields_of
 from jarp_eqx._typecheck._mismatch import Mismatch
 from jarp_eqx._typecheck._typed import checks_are_on, typed
@@ -22,4 +23,5 @@ __all__ = [
     "fields_of",
     "on_tracers",
     "typed",
+    "wants_floats",
 ]

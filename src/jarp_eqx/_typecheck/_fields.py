@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import equinox as eqx
 
-from jarp_eqx._typecheck._annotations import Hint
 from jarp_eqx._typecheck._axes import Axes, Walk
 from jarp_eqx._typecheck._mismatch import Mismatch
 
@@ -16,7 +15,6 @@ _UNSET = dataclasses.MISSING
 class Fields(NamedTuple):
     """The compiled annotations of one module class."""
 
-    hints: Mapping[str, Hint]
     walks: Mapping[str, Walk]
     reads_fields: bool  # whether an axis may be written as "{field}"
 

@@ -220,16 +220,16 @@ def fields_of(cls: type) -> Fields:
     """Compiled at first use, when the names defined below the class exist."""
     if (known := _fields.get(cls)) is not None:
         return known
-    hints, walks, reads_fields = {}, {}, False
+    walks, reads_fields = {}, False
     for field in dataclasses.fields(cls):
         name = field.name
         owner = next((c for c in cls.__mro__ if _declares(c, name)), cls)
         compiler = Compiler(Namespace.of_field(owner, name))
         is_off = any(vars(c).get("__no_type_check__") for c in (cls, owner))
-        hints[name] = Any if is_off else compiler.names.resolve(field.type)
-        walks[name] = compiler.compile(hints[name])
+        hint = Any if is_off else compiler.names.resolve(field.type)
+        walks[name] = compiler.compile(hint)
         reads_fields |= compiler.reads_variables
-    return _fields.setdefault(cls, Fields(hints, walks, reads_fields))
+    return _fields.setdefault(cls, Fields(walks, reads_fields))
 
 
 def _declares(cls: type, name: str) -> bool:

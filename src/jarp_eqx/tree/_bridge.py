@@ -5,7 +5,7 @@ import itertools
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import optree
 from jax.tree_util import (
@@ -49,16 +49,25 @@ def _register(cls: type) -> None:
             _known.add(cls)
 
 
+class Flat(NamedTuple):
+    """JAX's leaves of a tree, with a spec that restores the order of its dicts."""
+
+    leaves: list[Any]
+    spec: optree.PyTreeSpec
+    dict_keys: list[tuple[Hashable, ...]]
+    node_types: set[type]
+
+
 def flatten_in_order(
     tree: PyTree, stop_at: Callable[[object], bool] | None = None
-) -> tuple[list[Any], optree.PyTreeSpec, list[tuple[Hashable, ...]]]:
-    """Give JAX's leaves, a spec that restores dict order, and each dict's keys."""
-    dict_keys = []
+) -> Flat:
+    dict_keys, node_types = [], set()
 
     def is_leaf(node: PyTree) -> bool:
         cls = type(node)
         if not is_tree_node(cls) or (stop_at is not None and stop_at(node)):
             return True
+        node_types.add(cls)
         if cls in _UNORDERED:
             dict_keys.append(tuple(node))
         elif cls not in _known:
@@ -69,7 +78,7 @@ def flatten_in_order(
         leaves, spec = optree.tree_flatten(tree, is_leaf, namespace=_NAMESPACE)
     except RecursionError:
         raise RecursionError(TOO_DEEP) from None
-    return leaves, spec, dict_keys
+    return Flat(leaves, spec, dict_keys, node_types)
 
 
 def key_paths(spec: optree.PyTreeSpec) -> list[KeyPath]:

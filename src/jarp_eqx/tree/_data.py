@@ -14,8 +14,10 @@ from jaxtyping import PyTree
 from jarp_eqx._text import short
 
 PyTreeDef = Any  # type checkers take JAX's own class for a variable
+AnyArray = jax.Array | np.ndarray
 
 NUMBERS = (bool, int, float, complex)
+WIDE_DTYPES = frozenset(map(np.dtype, ("int64", "uint64", "float64", "complex128")))
 TOO_DEEP = (
     "The tree contains itself, or is nested past the recursion limit. "
     "Break the cycle, or flatten the nesting into a list."
@@ -92,6 +94,23 @@ def kind_rank(dtype: np.dtype) -> int:
     return next((i for i, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind)), 5)
 
 
+def x64_is_on() -> bool:
+    return jax.config.jax_enable_x64  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def is_too_wide(dtype: np.dtype) -> bool:
+    """Whether JAX would narrow this dtype, since 64-bit types are off."""
+    return dtype in WIDE_DTYPES and not x64_is_on()
+
+
+def refuse_masked(value: object, subject: str) -> None:
+    if isinstance(value, np.ma.MaskedArray):
+        raise ValueError(
+            f"{subject}: a NumPy masked array would lose its mask. Pass "
+            "array.filled(value), and keep the mask as an array of its own."
+        )
+
+
 def is_key(array: PyTree) -> bool:
     return is_shaped(array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
@@ -110,6 +129,7 @@ def to_host_array(value: object, subject: str) -> np.ndarray:
     JAX itself would wrap an integer that is too wide, and may share the memory of
     a NumPy array that its owner goes on to change.
     """
+    refuse_masked(value, subject)
     try:
         original = np.asarray(value)
     except ValueError:

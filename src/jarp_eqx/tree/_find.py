@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from jarp_eqx.tree._data import flatten, is_shaped
-from jarp_eqx.tree._parts import leaf_parts, parts
+from jarp_eqx.tree._parts import Part, fixed_fields, leaf_parts, parts
 from jarp_eqx.tree._patterns import Patterns
 
 _T = TypeVar("_T")
@@ -63,7 +63,8 @@ def mask(
     Args:
         tree: Any PyTree.
         patterns: Where to look, as in [`find`][jarp_eqx.tree.find]. Each covers the
-            floating and complex arrays at or below the parts that it names.
+            floating and complex arrays at or below the parts that it names. It reaches
+            into a `trainable=False` field only if it has that field's exact name.
         exclude: Patterns for what to leave `False` nevertheless.
 
     Raises:
@@ -79,10 +80,13 @@ def mask(
     paths = [part.path for part in found]
     wanted = Patterns(patterns, "mask").check(paths)
     unwanted = Patterns(exclude, "mask(exclude=)").check(paths)
-    return flatten(tree)[1].unflatten(
-        is_shaped(leaf.value)
-        and bool(jnp.issubdtype(leaf.value.dtype, jnp.inexact))
-        and bool(wanted.covering(leaf.path))
-        and not unwanted.covering(leaf.path)
-        for leaf in leaf_parts(found)
-    )
+
+    def is_trained(leaf: Part) -> bool:
+        if not is_shaped(leaf.value) or unwanted.covering(leaf.path):
+            return False
+        fixed = [field.path for field in fixed_fields(found, leaf)]
+        return bool(jnp.issubdtype(leaf.value.dtype, jnp.inexact)) and any(
+            wanted.spells_out(index, fixed) for index in wanted.covering(leaf.path)
+        )
+
+    return flatten(tree)[1].unflatten(map(is_trained, leaf_parts(found)))

@@ -9,7 +9,7 @@ import jax
 from jaxtyping import PyTree
 
 from jarp_eqx._text import short
-from jarp_eqx.tree._bridge import flatten_in_order
+from jarp_eqx.tree._bridge import Flat, flatten_in_order
 from jarp_eqx.tree._data import PyTreeDef
 from jarp_eqx.tree._metadata import is_trackable
 from jarp_eqx.tree._pickling import picklable
@@ -87,9 +87,15 @@ def partition_with(
     tree: PyTree, also: Callable[[list[Any]], Sequence[bool]] | None
 ) -> tuple[list[Any], Static]:
     """Partition, counting as arrays `also` the leaves that the function marks."""
-    leaves, spec, dict_keys = flatten_in_order(tree)
-    arrays, skeleton = split_leaves(leaves, spec, also and also(leaves))
-    return arrays, Static(skeleton, jax.tree.structure(tree), dict_keys)
+    flat = flatten_in_order(tree)
+    return partition_flat(tree, flat, also and also(flat.leaves))
+
+
+def partition_flat(
+    tree: PyTree, flat: Flat, also: Sequence[bool] | None
+) -> tuple[list[Any], Static]:
+    arrays, skeleton = split_leaves(flat.leaves, flat.spec, also)
+    return arrays, Static(skeleton, jax.tree.structure(tree), flat.dict_keys)
 
 
 def partition(tree: PyTree, /) -> tuple[list[Any], Static]:

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -24,6 +24,7 @@ class Part(NamedTuple):
     path: str
     value: Any
     parent: int  # its place in the list of parts; -1 for the root
+    depth: int
     name: Hashable  # what its parent calls it
     declared: Declared | None  # if it is a marked field
     is_node: bool
@@ -39,18 +40,26 @@ def parts(tree: PyTree, path: str = "") -> list[Part]:
     """List each node before what it holds, with the leaves in JAX's order."""
     flatten(tree)  # refuses a cycle
     found: list[Part] = []
-    pending: list[tuple[Any, ...]] = [(path, tree, -1, "", None, False)]
+    pending: list[tuple[Any, ...]] = [(path, tree, -1, 0, "", None, False)]
     while pending:
-        path, node, parent, name, declared, in_metadata = pending.pop()
+        path, node, parent, depth, name, declared, in_metadata = pending.pop()
         inside = children(node)
         is_node = inside is not None
-        found.append(Part(path, node, parent, name, declared, is_node, in_metadata))
+        found.append(
+            Part(path, node, parent, depth, name, declared, is_node, in_metadata)
+        )
         if inside:
             marked = declared_by(type(node))
             is_sorted = type(node) in _UNORDERED and not in_metadata
             pending += [
                 (
-                    *(join(path, key), unwrap(inside[key]), len(found) - 1, key),
+                    *(
+                        join(path, key),
+                        unwrap(inside[key]),
+                        len(found) - 1,
+                        depth + 1,
+                        key,
+                    ),
                     marked.get(key),  # pyright: ignore[reportArgumentType]
                     in_metadata or type(inside[key]) is StaticValue,
                 )
@@ -62,6 +71,22 @@ def parts(tree: PyTree, path: str = "") -> list[Part]:
 
 def leaf_parts(found: Iterable[Part]) -> list[Part]:
     return [part for part in found if part.is_leaf]
+
+
+def marked_fields(found: Sequence[Part], part: Part) -> Iterator[tuple[Part, Declared]]:
+    """The marked fields that a part is, or lies in, from the innermost out."""
+    while part.parent >= 0:
+        if part.declared is not None:
+            yield part, part.declared
+        part = found[part.parent]
+
+
+def fixed_fields(found: Sequence[Part], part: Part) -> list[Part]:
+    return [
+        field
+        for field, declared in marked_fields(found, part)
+        if not declared.trainable
+    ]
 
 
 def with_changes(

@@ -5,6 +5,7 @@ In a pattern, `*` matches within one segment, and `**` any number of segments.
 
 import collections
 import difflib
+import functools
 import heapq
 import re
 from collections.abc import Iterable, Sequence
@@ -16,6 +17,7 @@ _SEGMENT = r"[^.]*"
 _NEAREST = 5
 
 
+@functools.lru_cache(maxsize=1024)
 def _regex(pattern: str) -> re.Pattern[str]:
     """Matches a path that has a dot before each segment, the first too."""
 
@@ -69,6 +71,21 @@ class Patterns:
             above = self.covering(path.rpartition(".")[0]) if path else []
             found = self._covering[path] = list({*above, *own}) if own else above
         return found
+
+    def spells_out(self, index: int, paths: Iterable[str]) -> bool:
+        """Whether a pattern reaches each of these parts by its exact name.
+
+        A fixed field is chosen only so, as a dotfile is in a shell.
+        """
+        segments = self.texts[index].split(".")
+        return all(
+            any(
+                segment == path.rpartition(".")[2]
+                and _regex(".".join(segments[: end + 1])).fullmatch(f".{path}")
+                for end, segment in enumerate(segments)
+            )
+            for path in paths
+        )
 
     def check(self, paths: Sequence[str]) -> Self:
         """Refuse a pattern that matches none of `paths`, nor a node above one."""

@@ -43,7 +43,7 @@ def _choose(conds: Sequence[ArrayLike], trees: Sequence[Any]) -> Any:
         return leaves[0]
 
     columns = enumerate(zip(*rows, strict=True))
-    _, in_order, _ = flatten_in_order(trees[0])
+    in_order = flatten_in_order(trees[0]).spec
     return in_order.unflatten([choose(*column) for column in columns])
 
 

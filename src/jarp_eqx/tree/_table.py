@@ -17,33 +17,40 @@ def _one_line(text: str) -> str:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Table:
-    """Rows of text, whose last column holds numbers."""
+    """Rows of text, whose last `num_numeric` columns hold numbers."""
 
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     total_rows: int
-    summary: str
+    summary: str = ""
+    num_numeric: int = 1
 
     def _footer(self) -> list[str]:
         rest = self.total_rows - len(self.rows)
-        return [f"... and {rest:,} more rows", self.summary] if rest else [self.summary]
+        lines = [f"... and {rest:,} more rows" if rest else "", self.summary]
+        return list(filter(None, lines))
+
+    def _sides(self) -> list[str]:
+        return ["left"] * (len(self.header) - self.num_numeric) + [
+            "right"
+        ] * self.num_numeric
 
     def __repr__(self) -> str:
         lines = [list(map(_one_line, row)) for row in (self.header, *self.rows)]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        pads = [str.ljust if side == "left" else str.rjust for side in self._sides()]
         text = [
-            "  ".join([*map(str.ljust, line[:-1], widths), line[-1].rjust(widths[-1])])
+            "  ".join(pad(c, w) for pad, c, w in zip(pads, line, widths, strict=True))
             for line in lines
         ]
         return "\n".join([*map(str.rstrip, text), *self._footer()])
 
     def _repr_html_(self) -> str:
         def row(tag: str, cells: Sequence[str], style: str = "") -> str:
-            sides = ["left"] * (len(cells) - 1) + ["right"]
             inside = (
                 f'<{tag} style="{_CELL};text-align:{side};{style}">'
                 f"{html.escape(_one_line(cell))}</{tag}>"
-                for cell, side in zip(cells, sides, strict=True)
+                for cell, side in zip(cells, self._sides(), strict=True)
             )
             return f"<tr>{''.join(inside)}</tr>"
 

@@ -1,0 +1,136 @@
+"""What goes into the vector: from the forms of `select` to a choice for each leaf."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.core
+import numpy as np
+
+from jarp_eqx._ravel._prefix import is_by_pattern, no_prefix, spread
+from jarp_eqx._text import described, short
+from jarp_eqx.tree._data import NUMBERS, is_numeric
+from jarp_eqx.tree._parts import Part, fixed_fields, leaf_parts
+from jarp_eqx.tree._patterns import Patterns
+from jarp_eqx.tree._walk import shown
+
+# All of a leaf, none of it, or the entries under a mask of its shape.
+Choice = bool | np.ndarray
+# What `select` says about one leaf, and whether it says so of that leaf alone.
+_Rule = tuple[Any, bool]
+
+
+def choose(found: Sequence[Part], select: object) -> list[Choice]:
+    """Decide for each leaf of the tree whose parts were `found`."""
+    leaves = leaf_parts(found)
+    return list(map(_choice, leaves, _rules(found, leaves, select)))
+
+
+def _rules(
+    found: Sequence[Part], leaves: Sequence[Part], select: Any
+) -> Iterator[_Rule]:
+    tree = found[0].value
+    if isinstance(select, str):
+        select = [select]
+    if isinstance(select, list | tuple) and {*map(type, select)} == {str}:
+        return _by_pattern(found, leaves, select, [True] * len(select))
+    # A module of bools may be callable too, but it has the type of the tree.
+    if callable(select) and type(select) is not type(tree):
+        values = [(select, 0)] * len(leaves)
+    elif (values := spread(select, jax.tree.structure(tree))) is None:
+        if is_by_pattern(select):
+            return _by_pattern(found, leaves, list(select), list(select.values()))
+        raise no_prefix("`select`", select, tree)
+
+    def rule(leaf: Part, value: object, depth: int) -> _Rule:
+        fixed = fixed_fields(found, leaf)  # only a `True` of its own reaches one
+        is_skipped = any(callable(value) or depth < field.depth for field in fixed)
+        return False if is_skipped else value, depth == leaf.depth
+
+    return (rule(leaf, *pair) for leaf, pair in zip(leaves, values, strict=True))
+
+
+def _by_pattern(
+    found: Sequence[Part],
+    leaves: Sequence[Part],
+    texts: Sequence[str],
+    values: Sequence[object],
+) -> Iterator[_Rule]:
+    patterns = Patterns(texts, "ravel(select=)").check([part.path for part in found])
+    for leaf in leaves:
+        fixed = [field.path for field in fixed_fields(found, leaf)]
+        index = max(
+            (
+                index
+                for index in patterns.covering(leaf.path)
+                if values[index] is False or patterns.spells_out(index, fixed)
+            ),
+            default=None,
+        )
+        if index is None:
+            yield False, False
+        else:
+            yield values[index], patterns.spells_out(index, [leaf.path])
+
+
+def _choice(leaf: Part, rule: _Rule) -> Choice:
+    (wanted, is_own), value = rule, leaf.value
+    is_array = eqx.is_array(value)
+    if not (is_numeric(value.dtype) if is_array else isinstance(value, NUMBERS)):
+        return False
+    if callable(wanted):
+        return _ask(wanted, value)
+    mask = _as_mask(wanted, np.shape(value), leaf.path)
+    if mask.ndim and mask.any() and not mask.all():
+        return np.broadcast_to(mask, value.shape)
+    is_named_float = is_own and isinstance(value, float | complex)
+    return bool(mask.all()) and (is_array or is_named_float)
+
+
+def _as_mask(wanted: object, shape: tuple[int, ...], path: str) -> np.ndarray:
+    if isinstance(wanted, jax.core.Tracer):
+        raise TypeError(
+            f"`select` has a traced mask for {shown(path)}, but the length of the "
+            "vector depends on it. Use a NumPy array, or call ravel outside jit."
+        )
+    mask = np.asarray(wanted)
+    if mask.dtype != np.bool_:
+        raise TypeError(
+            "`select` must be a predicate, patterns, or bool arrays or a tree of "
+            f"bools, but has {short(wanted)} for {shown(path)}."
+        )
+    try:
+        np.broadcast_to(mask, shape)
+    except ValueError:
+        raise ValueError(
+            f"`select` has the mask {described(mask)} for {shown(path)}, which does "
+            f"not broadcast to its shape {shape}."
+        ) from None
+    return mask
+
+
+class _TracerWithHook(jax.Array):
+    """A tracer whose `__jax_array__` can be called, as Equinox's predicates expect.
+
+    JAX 0.12 sets that attribute to `None`. All else is the tracer's own.
+    """
+
+    def __init__(self, tracer: jax.core.Tracer) -> None:
+        object.__setattr__(self, "__jax_array__", lambda: tracer)
+
+    def __getattribute__(self, name: str) -> object:
+        hook = object.__getattribute__(self, "__jax_array__")
+        return hook if name == "__jax_array__" else getattr(hook(), name)
+
+
+def _ask(predicate: Callable[[Any], object], leaf: Any) -> bool:
+    try:
+        return bool(predicate(leaf))
+    except TypeError as error:
+        if (
+            type(error) is not TypeError
+            or getattr(leaf, "__jax_array__", ...) is not None
+        ):
+            raise
+    return bool(predicate(_TracerWithHook(leaf)))

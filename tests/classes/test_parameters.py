@@ -1,0 +1,146 @@
+"""The options `trainable` and `bounds`, and ints where floats are meant."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jaxtyping import Array, Float, Int, Real, TypeCheckError
+from models import Decay
+from support import assert_same, counted
+
+import jarp_eqx as jarp
+
+
+class Plain(eqx.Module):
+    rate: Float[Array, "..."] = jarp.array(bounds=(0, [1, 2]), default=[0.5, 0.5])
+    table: object = jarp.auto(trainable=False, default=None)
+    gain: object = jarp.auto(bounds=(0.1, None), default=1)
+
+
+def test_the_options_add_no_leaf_and_stop_no_gradient():
+    assert_same(jax.tree.leaves(Decay(2.0)), list(jnp.array([2.0, 0.5, 0.0])))
+    assert jax.grad(lambda d: d(0.0))(Decay()).offset == 1
+
+
+def test_a_fixed_field_is_an_ordinary_array_for_saving_and_transforms():
+    decay = Decay(offset=3.0)
+    assert jarp.state_dict(decay)["offset"] == 3
+    assert jax.vmap(lambda x: Decay(offset=x))(jnp.ones(2)).offset.shape == (2,)
+    add = lambda i, d: jarp.replace(d, offset=d.offset + 1)  # noqa: E731
+    assert jarp.fori_loop(0, 2, add, decay).offset == 5
+    flat, structure = jarp.ravel(decay)
+    assert (structure.size, structure.unravel(flat / 2).offset) == (2, 3)
+    assert jax.tree.leaves(jarp.tree.mask(decay)) == [True, True, False]
+
+
+def test_adamw_leaves_a_buffer_identical_with_one_trace():
+    model = Plain(table=eqx.nn.Linear(2, 2, key=jax.random.key(0)))
+    optimiser = optax.adamw(0.1, weight_decay=0.5)
+
+    @counted
+    def step(model, state):
+        grads = jarp.filter_grad(lambda m: m.table(m.rate).sum() ** 2)(model)
+        params = eqx.filter(model, jarp.tree.mask(model))
+        updates, state = optimiser.update(grads, state, params)
+        return eqx.apply_updates(model, updates), state
+
+    trained, state = model, optimiser.init(eqx.filter(model, jarp.tree.mask(model)))
+    with jax.numpy_dtype_promotion("standard"):
+        for _ in range(100):
+            trained, state = jarp.filter_jit(step)(trained, state)
+    assert_same(trained.table, model.table)
+    assert (trained.rate != model.rate).all()
+    assert len(step.calls) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "value", "message"),
+    [
+        ((1, 1), 1.0, "lower bound must be below"),
+        (([0, 2], 1), [0.5, 0.5], "lower bound must be below"),
+        ((None, np.nan), 1.0, "lower bound must be below"),
+        (([0] * 2, [1] * 3), 1.0, "do not broadcast"),
+        (([0, 0], None), 1.0, "do not broadcast"),
+        ((0, None), 1, "is int32"),
+        ((0, None), 1j, "is complex64"),
+        ((1j, None), 1.0, "must be real"),
+        (0, 1.0, "a pair"),
+    ],
+)
+def test_bad_bounds_name_the_field(options, value, message):
+    def declare_and_build():
+        class A(jarp.Module):
+            k: Array = jarp.array(bounds=options)
+
+        A(value)
+
+    with pytest.raises((TypeError, ValueError), match=rf"A\.k.*{message}"):
+        declare_and_build()
+
+
+def test_bad_options():
+    with pytest.raises(TypeError, match="static field option 'trainable'"):
+        jarp.static(trainable=False)
+    with pytest.raises(TypeError, match="use True or False"):
+        jarp.array(trainable="no")
+
+
+def test_a_concrete_value_outside_is_refused_and_changes_nothing():
+    decay, message = Decay(), r"Decay\.fraction is 1\.5.*bounds \[0\.0, 1\.0\]"
+    for call in (
+        lambda: Decay(fraction=1.5),
+        lambda: jax.jit(lambda: Decay(fraction=1.5))(),
+        lambda: setattr(decay, "fraction", jnp.array(1.5)),
+        lambda: jarp.replace([decay], {"**.fraction": 1.5}),
+    ):
+        with pytest.raises(ValueError, match=message):
+            call()
+    assert decay.fraction == 0.5
+    with pytest.raises(ValueError, match=r"Plain\.rate\[1,0\] is 1\.5"):
+        Plain([[1, 1.5], [1.5, 1]])
+    for outside in (0.05, np.float32("nan"), [np.zeros(1)]):
+        with pytest.raises(ValueError, match=r"Plain\.gain"):
+            Plain(gain=outside)
+    assert Plain(gain=np.float32(0.1)).gain == np.float32(0.1)  # on the bound
+
+
+def test_tracers_and_unflatten_are_not_checked():
+    assert jax.jit(lambda x: Decay(fraction=x))(2.0).fraction == 2
+    assert jax.tree.map(jnp.negative, Decay()).amplitude == -1
+    assert eqx.filter_eval_shape(Decay).fraction.shape == ()
+
+
+def test_describe_shows_scalars_and_marks():
+    assert repr(jarp.tree.describe([Decay(offset=0.25)])).splitlines()[1:4] == [
+        "0.amplitude  data         float32[] = 1 in [0, inf]      4",
+        "0.fraction   data         float32[] = 0.5 in [0, 1]      4",
+        "0.offset     data, fixed  float32[] = 0.25               4",
+    ]
+    assert "=" not in repr(jarp.tree.describe(eqx.filter_eval_shape(Decay)))
+
+
+@pytest.mark.parametrize("base", [jarp.Module, eqx.Module])
+@pytest.mark.parametrize(
+    ("hint", "value", "expected"),
+    [
+        (Float[Array, ""], 50, jnp.float32(50)),
+        ("Float[Array, ' n'] | None", [0, 1], jnp.array([0.0, 1.0])),
+        (dict[str, Float[Array, ""]], {"a": 10**20}, {"a": jnp.float32(1e20)}),
+        (Int[Array, ""], 50, jnp.int32(50)),
+        (Real[Array, ""], 50, jnp.int32(50)),
+        (Float[Array, ""] | Array, 50, jnp.int32(50)),
+    ],
+)
+def test_python_ints_become_floats_where_only_floats_fit(hint, value, expected, base):
+    class A(base):
+        k: hint = jarp.array()
+
+    assert_same([A(value).k, jarp.replace(A(value), k=value).k], [expected] * 2)
+
+
+@pytest.mark.parametrize("value", [np.array(1), jnp.array(1), True])
+def test_integer_arrays_and_bools_stay_what_they_are(value):
+    with pytest.raises(TypeCheckError, match=r"Decay\.offset"):
+        Decay(offset=value)

@@ -1,0 +1,203 @@
+"""`select` and `broadcast` by pattern, entry masks, and fixed fields."""
+
+import pickle
+import sys
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import models
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from support import assert_same, counted
+
+import jarp_eqx as jarp
+
+X = np.arange(6, dtype="f4").reshape(3, 2)
+MESH = models.Mesh(X, [7.0, 8.0])
+FREE = np.array([[False], [True], [True]])
+
+
+def names(tree, select):
+    return jarp.ravel(tree, select=select)[1].names
+
+
+@pytest.mark.parametrize(
+    ("select", "paths"),
+    [
+        ("x", ["x"]),
+        (["k", "x"], ["x", "k"]),
+        (("k",), ["k"]),
+        ({"**": True, "x": False}, ["k"]),
+        ({"x": False, "**": True}, ["x", "k"]),
+        ({"*": lambda leaf: leaf.ndim == 1}, ["k"]),
+        ({"x": np.ones(2, bool), "k": np.zeros(2, bool)}, ["x"]),
+    ],
+)
+def test_patterns(select, paths):
+    flat, structure = jarp.ravel(MESH, select=select)
+    assert list(structure.slices) == paths
+    assert_same(structure.unravel(flat), MESH)
+
+
+def test_a_python_float_goes_in_by_its_own_name_only():
+    tree = {"a": {"k": 2.0, "w": jnp.ones(())}}
+    assert (names(tree, "a"), names(tree, "**.k")) == (["a.w"], ["a.k"])
+
+
+def test_a_dict_that_is_a_prefix_keeps_its_meaning():
+    tree = {"*": jnp.ones(()), "b": jnp.ones(())}
+    assert names(tree, {"b": False, "*": True}) == ["*"]
+    assert jarp.ravel(tree)[1].broadcast({"b": 1, "*": 2}).tolist() == [2, 1]
+
+
+def test_an_entry_mask_describes_the_shorter_vector():
+    flat, structure = jarp.ravel(MESH, select={"x": FREE, "k": True})
+    assert (flat.tolist(), structure.size) == ([2, 3, 4, 5, 7, 8], 6)
+    assert structure.names == "x[1,0] x[1,1] x[2,0] x[2,1] k[0] k[1]".split()  # noqa: SIM905
+    assert dict(structure.slices) == {"x": slice(0, 4), "k": slice(4, 6)}
+    assert structure.broadcast({"x": [1, 2]}, default=0).tolist() == [1, 2, 1, 2, 0, 0]
+    assert "part of (3, 2)" in repr(structure)
+    loaded = pickle.loads(pickle.dumps(structure))
+    assert (
+        loaded == structure != jarp.ravel(MESH, select={"x": FREE[::-1], "k": True})[1]
+    )
+    assert_same(loaded.unravel(-flat), structure.unravel(-flat))
+
+
+@given(
+    arrays(bool, (3, 2)), st.sampled_from([(), (2,), (1, 0)]), st.sampled_from([1, 1j])
+)
+def test_entry_masks_agree_with_numpy_indexing(mask, batch, unit):
+    x = np.where(mask, X * unit, np.nan).astype("f4" if unit == 1 else "c8")
+    flat, structure = jarp.ravel({"x": x}, select={"x": mask}, split_complex=True)
+    np.testing.assert_array_equal(flat, x[mask].view("f4"))
+    vectors = jnp.broadcast_to(-flat, (*batch, flat.size))
+    tree = structure.unravel(vectors)
+    if mask.any():
+        expected = np.broadcast_to(np.where(mask, -x, x), (*batch, 3, 2))
+        np.testing.assert_array_equal(tree["x"], expected)
+        assert_same(structure.ravel(tree), vectors)
+
+
+def test_entry_masks_under_jit_and_grad():
+    flat, structure = jarp.ravel(MESH, select={"x": FREE})
+
+    @counted
+    def energy(flat, structure):
+        return (structure.unravel(flat).x ** 2).sum()
+
+    gradient = jax.jit(jax.grad(energy))
+    for _ in range(2):
+        assert_same(gradient(flat, jarp.ravel(MESH, select={"x": FREE})[1]), 2 * flat)
+    assert len(energy.calls) == 1
+    grads = jarp.filter_grad(lambda mesh: (mesh.x**2).sum())(MESH)
+    for _ in range(3):
+        assert_same(structure.ravel(grads), 2 * flat)
+    assert_same(jax.jit(lambda m: jarp.ravel(m, select={"x": FREE})[0])(MESH), flat)
+
+
+def test_an_entry_mask_costs_no_python_work_per_entry():
+    def python_calls(size):
+        tree, mask, calls = {"x": jnp.ones(size)}, np.arange(size) % 2 == 0, []
+
+        def use():
+            flat, s = jarp.ravel(tree, select={"x": mask}, bounds={"x": (0, None)})
+            s.ravel(s.unravel(s.constrain(flat))), s.broadcast(1.0), repr(s)
+            pickle.loads(pickle.dumps(s))
+
+        use()
+        sys.setprofile(lambda *_: calls.append(None))
+        try:
+            use()
+        finally:
+            sys.setprofile(None)
+        return len(calls)
+
+    assert python_calls(1_000_000) < 1.2 * python_calls(10)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: names(MESH, "xx"), "'xx' matches nothing.*'x'"),
+        (lambda: names(MESH, {"x": np.ones(3, bool)}), r"for x, which does not broad"),
+        (lambda: names(MESH, {"x": np.array([0, 1])}), "bool arrays.* for x"),
+        (lambda: jax.jit(lambda m: names(MESH, {"x": m}))(FREE), "traced mask for x"),
+        (lambda: jarp.ravel(MESH)[1].broadcast({"x": 0}), r"\['k'\].*default="),
+        (lambda: jarp.ravel(MESH)[1].broadcast({"y": 0}, default=0), "matches nothing"),
+    ],
+)
+def test_bad_selections(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
+
+
+def test_broadcast_by_pattern():
+    structure = jarp.ravel([models.Decay(), models.Decay()])[1]
+    vector = structure.broadcast({"*.amplitude": 1, "1": 2}, default=-np.inf)
+    assert vector.tolist() == [1, -np.inf, 2, 2]
+
+
+class Frozen(eqx.Module):
+    encoder: object = jarp.field(trainable=False)
+    w: jax.Array = jarp.array(default=1.0)
+
+
+FROZEN = {"m": Frozen(models.Decay())}
+
+
+@pytest.mark.parametrize(
+    ("pattern", "paths"),
+    [
+        ("**", "w"),
+        ("m", "w"),
+        ("m.*", "w"),
+        ("m.enc*", ""),
+        ("**.amplitude", ""),
+        ("**.encoder", "encoder.amplitude encoder.fraction"),
+        ("m.encoder.*", "encoder.amplitude encoder.fraction"),
+        ("**.encoder.offset", "encoder.offset"),
+    ],
+)
+def test_a_fixed_field_is_reached_only_by_its_exact_name(pattern, paths):
+    expected = [f"m.{path}" for path in paths.split()]
+    assert names(FROZEN, pattern) == expected
+    mask = jarp.tree.find(jarp.tree.mask(FROZEN, pattern), "**")
+    assert [path for path, value in mask.items() if value is True] == expected
+
+
+def test_a_predicate_or_a_parent_skips_a_fixed_field_and_its_own_true_reaches_it():
+    for select in (eqx.is_array, eqx.is_inexact_array, True, {"m": True}):
+        assert names(FROZEN, select) == ["m.w"]
+    assert len(names(FROZEN, jax.tree.map(eqx.is_array, FROZEN))) == 4
+    at_encoder = jax.tree.map(lambda _: True, {"m": Frozen(0)})
+    assert names(FROZEN, at_encoder) == [
+        "m.encoder.amplitude",
+        "m.encoder.fraction",
+        "m.w",
+    ]
+    assert names(FROZEN, {"**.encoder": True, "**.f*": False}) == [
+        "m.encoder.amplitude"
+    ]
+
+
+@pytest.mark.parametrize(
+    "select",
+    [
+        eqx.is_inexact_array_like,
+        lambda x: eqx.is_array(x) and eqx.is_inexact_array_like(x) and x.ndim < 2,
+    ],
+)
+def test_a_predicate_means_the_same_under_jit(select):
+    tree = {
+        "a": jnp.ones(2, jnp.bfloat16),
+        "b": jnp.ones((1, 1)),
+        "n": jnp.arange(2),
+        "k": 2.0,
+    }
+    flat = jarp.filter_jit(lambda tree: jarp.ravel(tree, select=select)[0])(tree)
+    assert_same(flat, jarp.ravel(tree, select=select)[0])
