@@ -140,3 +140,15 @@ def test_diff_is_empty_exactly_when_jit_does_not_retrace(a, b):
     f = jarp.filter_jit(body)
     f(a), f(b)
     assert (diff(a, b) == []) == (len(body.calls) == 1)
+
+
+def test_diff_says_that_a_class_was_defined_again():
+    def define():
+        class A(jarp.Module):
+            x: int = jarp.static()
+
+        return A
+
+    for a, b in [(define()(1), define()(2)), (define(), define())]:
+        (line,) = jarp.tree.diff([a], [b])
+        assert "the class A was defined again" in line

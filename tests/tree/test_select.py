@@ -59,7 +59,7 @@ def test_differences_are_errors_with_their_path(x, y, message):
 
 
 def test_shapes_that_do_not_broadcast_get_their_path():
-    with pytest.raises(ValueError, match=r"At w\."):
+    with pytest.raises(ValueError, match=r"At w: "):
         where(True, {"w": jnp.ones(2)}, {"w": jnp.ones(3)})
 
 
@@ -71,5 +71,5 @@ def test_select_needs_a_choice_for_each_condition():
 def test_dict_order_is_kept_and_numpy_integers_are_not_wrapped():
     tree = {"z": np.array(1), "a": "m"}
     assert list(where(True, tree, tree)) == ["z", "a"]
-    with pytest.raises(ValueError, match=r"(?s)does not fit int32.*At z"):
+    with pytest.raises(ValueError, match=r"At z: .*does not fit int32"):
         where(True, tree | {"z": np.array(2**40)}, tree)

@@ -1,5 +1,6 @@
 """Work with trees that mix arrays and metadata."""
 
+from jarp_eqx.tree._batches import stack, take, unstack
 from jarp_eqx.tree._data import is_data
 from jarp_eqx.tree._describe import describe
 from jarp_eqx.tree._diff import diff
@@ -16,5 +17,8 @@ __all__ = [
     "mask",
     "partition",
     "select",
+    "stack",
+    "take",
+    "unstack",
     "where",
 ]

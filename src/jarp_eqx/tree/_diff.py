@@ -11,6 +11,11 @@ from jarp_eqx.tree._data import abstract, flatten, is_shaped
 from jarp_eqx.tree._metadata import fingerprint, has_parts, named_parts, same
 from jarp_eqx.tree._walk import StaticValue, children, join, shown, unwrap
 
+_DEFINED_AGAIN = (
+    "; the class {} was defined again, as when a notebook cell is run twice, so "
+    "build the older object anew"
+)
+
 
 class Difference(NamedTuple):
     """One place where two trees differ. As text, it is the core of many errors."""
@@ -27,6 +32,9 @@ class Difference(NamedTuple):
             sides = map(str, (self.left, self.right))
         left, right = sides
         text = f"{shown(self.path)}: {self.kind} differs, {left} vs {right}"
+        kinds = [x if isinstance(x, type) else type(x) for x in (self.left, self.right)]
+        if kinds[0] is not kinds[1] and _full_name(kinds[0]) == _full_name(kinds[1]):
+            return text + _DEFINED_AGAIN.format(kinds[0].__name__)
         if left != right:
             return text
         if callable(self.right) or type(self.right).__eq__ is object.__eq__:
@@ -35,6 +43,10 @@ class Difference(NamedTuple):
         if type(self.left) is not type(self.right):
             return f"{text} ({type(self.left).__name__} vs {type(self.right).__name__})"
         return f"{text}, in a part that is not shown"
+
+
+def _full_name(cls: type) -> tuple[str, str]:
+    return cls.__module__, cls.__qualname__
 
 
 def _outline(node: PyTree) -> str:

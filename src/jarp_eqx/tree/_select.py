@@ -1,56 +1,54 @@
 """Choose between trees, leaf by leaf."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import equinox as eqx
 import jax.numpy as jnp
 from jax.typing import ArrayLike
+from jaxtyping import Array
 
-from jarp_eqx.tree._bridge import flatten_in_order
-from jarp_eqx.tree._data import flatten, from_numpy
-from jarp_eqx.tree._diff import Difference, first_difference
-from jarp_eqx.tree._metadata import same
-from jarp_eqx.tree._skeleton import same_nodes
-from jarp_eqx.tree._walk import leaf_paths, shown
+from jarp_eqx.tree._merge import merge
 
 _T = TypeVar("_T")
 _ADVICE = "Only arrays can be chosen between: make it an array, or the same in all."
 
 
-def _choose(conds: Sequence[ArrayLike], trees: Sequence[Any]) -> Any:
-    """Choose among `trees`, the last of which is the default."""
-    rows, treedefs = zip(*map(flatten, trees), strict=True)
-    for tree, treedef in zip(trees[1:], treedefs[1:], strict=True):
-        if not same_nodes(treedefs[0], treedef):
-            raise ValueError(f"{first_difference(trees[0], tree)}. {_ADVICE}")
-
-    def choose(index: int, leaves: Sequence[Any]) -> Any:
-        if any(map(eqx.is_array, leaves)) and all(map(eqx.is_array_like, leaves)):
-            try:
-                *leaves, result = map(from_numpy, leaves)
-                for cond, leaf in reversed(list(zip(conds, leaves, strict=True))):
-                    result = jnp.where(cond, leaf, result)
-            except (TypeError, ValueError) as error:
-                error.add_note(f"At {shown(leaf_paths(trees[0])[index])}.")
-                raise
-            return result
-        for leaf in leaves[1:]:
-            if not same(leaves[0], leaf):
-                path = leaf_paths(trees[0])[index]
-                difference = Difference(path, "metadata", leaves[0], leaf)
-                raise ValueError(f"{difference}. {_ADVICE}")
-        return leaves[0]
-
-    columns = enumerate(zip(*rows, strict=True))
-    in_order = flatten_in_order(trees[0]).spec
-    return in_order.unflatten([choose(*column) for column in columns])
+def _aligned(cond: ArrayLike, axis: int, ndim: int) -> Array:
+    """Give `cond` an array's number of axes, with its own starting at `axis`."""
+    before = axis + ndim if axis < 0 else axis
+    after = ndim - before - jnp.ndim(cond)
+    if min(before, after) < 0:
+        raise ValueError(
+            f"A condition of shape {jnp.shape(cond)} cannot start at axis {axis} of an "
+            f"array with {ndim} axes. Every array needs that axis: stack the trees."
+        )
+    return jnp.reshape(cond, (1,) * before + jnp.shape(cond) + (1,) * after)
 
 
-def where(cond: ArrayLike, x: _T, y: _T, /) -> _T:
+def _choose(
+    conds: Sequence[ArrayLike], axis: int | None, arrays: Sequence[ArrayLike]
+) -> ArrayLike:
+    """Choose among `arrays`, the last of which is the default."""
+    *choices, result = arrays
+    for cond, choice in reversed(list(zip(conds, choices, strict=True))):
+        if axis is not None:
+            cond = _aligned(cond, axis, max(map(jnp.ndim, arrays)))
+        result = jnp.where(cond, choice, result)
+    return result
+
+
+def where(cond: ArrayLike, x: _T, y: _T, /, *, axis: int | None = None) -> _T:
     """Take each array from `x` where `cond` holds, and from `y` elsewhere.
 
     Metadata passes through. Members of an `equinox.Enumeration` count as arrays.
+
+    Args:
+        cond: Booleans. They broadcast from the last axis, as in `jnp.where`.
+        x: A tree.
+        y: A tree of the same form.
+        axis: The axis of every array that `cond` is aligned with instead. Use 0 to
+            choose between the members of two batches.
 
     Raises:
         ValueError: If structure or metadata differs between `x` and `y`.
@@ -58,8 +56,11 @@ def where(cond: ArrayLike, x: _T, y: _T, /) -> _T:
     Examples:
         >>> jarp.tree.where(False, ("m", jnp.ones(1)), ("m", jnp.zeros(1)))
         ('m', Array([0.], dtype=float32))
+        >>> first = jnp.array([True, False])
+        >>> jarp.tree.where(first, [jnp.ones((2, 2))], [0.0], axis=0)[0].tolist()
+        [[1.0, 1.0], [0.0, 0.0]]
     """
-    return _choose([cond], [x, y])
+    return merge([x, y], functools.partial(_choose, [cond], axis), _ADVICE)
 
 
 def select(conds: Sequence[ArrayLike], choices: Sequence[_T], default: _T) -> _T:
@@ -81,4 +82,4 @@ def select(conds: Sequence[ArrayLike], choices: Sequence[_T], default: _T) -> _T
             f"select got {len(conds)} conditions and {len(choices)} choices. "
             "Pass one choice for each condition."
         )
-    return _choose(conds, [*choices, default])
+    return merge([*choices, default], functools.partial(_choose, conds, None), _ADVICE)

@@ -1,0 +1,108 @@
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import models
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import assert_same, compilations
+
+import jarp_eqx as jarp
+from jarp_eqx.tree import stack, take, unstack, where
+
+
+def member(i, name="m"):
+    x = np.full((3, 2), i, "f4")
+    return {"z": models.Mesh(x, [i]), "name": name, "key": KEYS[i % 2]}
+
+
+KEYS = list(jax.random.split(jax.random.key(0)))
+BATCH = stack(member(i) for i in range(3))
+
+
+@pytest.mark.parametrize("count", [1, 32, 33, 70])
+def test_stack_agrees_with_numpy_and_unstack_undoes_it(count):
+    members = [member(i) for i in range(count)]
+    batch = stack(members)
+    assert_same(batch["z"].x, np.stack([m["z"].x for m in members]))
+    assert (list(batch), batch["name"]) == (["z", "name", "key"], "m")
+    assert_same(unstack(batch), members)
+
+
+def test_a_thousand_members_compile_a_few_small_programs():
+    members = [models.Plain(x) for x in jax.device_put(list(np.ones((1000, 7), "i2")))]
+    with compilations() as seen:
+        assert len(unstack(stack(members))) == 1000
+    assert len(seen) <= 4
+    jaxpr = jax.make_jaxpr(lambda ms: unstack(stack(ms)))(members)
+    assert max(len(e.invars) + len(e.outvars) for e in jaxpr.eqns) < 40
+
+
+def test_stacked_layers_go_straight_into_scan():
+    layers = [eqx.nn.MLP(2, 2, 3, 1, key=key) for key in KEYS]
+    x = jnp.ones(2)
+    y, _ = jarp.lax.scan(lambda x, layer: (layer(x), None), x, stack(layers))
+    assert_same(y, layers[1](layers[0](x)), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: stack([member(0), member(1, "km")]), "name: metadata differs"),
+        (lambda: stack([models.Plain(meta=1), models.Plain(meta=1.0)]), "meta: meta"),
+        (lambda: stack([{"a": jnp.ones(1)}, {"a": jnp.ones(2)}]), r"At a: .*member 1"),
+        (lambda: stack([]), "at least one"),
+        (
+            lambda: unstack({"a": jnp.ones(1), "b": jnp.ones(2)}),
+            r"a is .*b is float32\[2",
+        ),
+        (lambda: take({"a": jnp.ones(())}, 0), r"a is float32\[\]"),
+        (lambda: unstack("m"), "needs an array"),
+        (
+            lambda: where(jnp.ones(3, bool), [KEYS[0]], [KEYS[0]], axis=0),
+            "At 0: .*axis 0",
+        ),
+    ],
+)
+def test_errors_name_the_path(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+@given(
+    st.integers(-5, 4)
+    | st.slices(3)
+    | st.lists(st.integers(-4, 3), max_size=2)
+    | st.lists(st.booleans(), min_size=2, max_size=3).map(np.array)
+    | st.integers(-4, 3).map(jnp.array)
+)
+def test_take_agrees_with_numpy(index):
+    try:
+        expected = np.asarray(BATCH["z"].x)[index]
+    except IndexError:
+        with pytest.raises(IndexError, match="batch of 3"):
+            take(BATCH, index)
+    else:
+        assert_same(take(BATCH, index)["z"].x, expected)
+        assert_same(take([np.asarray(BATCH["z"].x)], index), [expected])
+
+
+def test_take_with_a_traced_index_and_a_bad_one():
+    assert_same(jarp.filter_jit(take)(BATCH, jnp.array(2)), member(2))
+    assert jax.jit(lambda i: take([np.arange(3)], i))(1) == [1]
+    for index in (1.0, (0, 1), True):
+        with pytest.raises(TypeError, match="take needs an int"):
+            take(BATCH, index)
+
+
+def test_where_aligns_with_an_axis_only_if_asked():
+    ones, zeros, cond = [jnp.ones((3, 3))], [jnp.zeros((3, 3))], jnp.arange(3) == 0
+    assert where(cond, ones, zeros, axis=0)[0].sum(1).tolist() == [3, 0, 0]
+    assert where(cond, ones, zeros, axis=-1)[0].sum(0).tolist() == [3, 0, 0]
+    with jax.numpy_rank_promotion("allow"):
+        assert where(cond, ones, zeros)[0].sum(0).tolist() == [3, 0, 0]
+    other = take(BATCH, slice(None, None, -1))
+    assert_same(
+        unstack(where(cond, BATCH, other, axis=0)), [member(i) for i in (0, 1, 0)]
+    )
