@@ -11,7 +11,8 @@ SOURCE = ROOT / "src" / "jarp_eqx"
 PUBLIC = {
     jarp: """
         Batch
-        FallbackWarning Module Structure array auto composite cond define fallback_jit
+        FallbackWarning Module Structure array auto composite cond define
+        derived fallback_jit
         field filter_checkpoint filter_eval_shape filter_grad filter_hessian
         filter_jacfwd filter_jacrev filter_jit filter_jvp filter_make_jaxpr
         filter_value_and_grad filter_vjp filter_vmap filtered first_true_index
@@ -21,7 +22,10 @@ PUBLIC = {
     """,
     jarp.lax: "cond first_true_index fori_loop map scan switch while_loop",
     jarp.trace: "checkpoint collect fold inject memoize override tag tagged",
-    jarp.tree: "combine describe diff find is_data mask partition select where",
+    jarp.tree: """
+        combine describe diff find is_data mask partition select stack take unstack
+        where
+    """,
 }
 
 # A layer imports only from itself and from those after it.

@@ -15,6 +15,7 @@ from equinox import (
 
 from jarp_eqx import lax, trace, tree
 from jarp_eqx._classes._decorators import define, frozen, frozen_static
+from jarp_eqx._classes._derived import derived
 from jarp_eqx._classes._markers import array, auto, field, static
 from jarp_eqx._classes._module import Module
 from jarp_eqx._classes._replace import replace
@@ -40,6 +41,7 @@ __all__ = [
     "composite",
     "cond",
     "define",
+    "derived",
     "fallback_jit",
     "field",
     "filter_checkpoint",

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, dataclass_transfo
 import equinox as eqx
 
 from jarp_eqx._classes._checks import check_fields
+from jarp_eqx._classes._derived import forget
 from jarp_eqx._classes._markers import (
     Converter,
     array,
@@ -224,3 +225,4 @@ def _assign(module: Module, name: str, value: object) -> None:
     for cached in state.keys() - changed.keys():
         del state[cached]
     state[name] = changed[name]
+    forget(module)

@@ -1,7 +1,8 @@
 """`replace`: a changed copy of a tree, in which each changed module is checked."""
 
 import dataclasses
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 import equinox as eqx
@@ -10,6 +11,7 @@ from jax.tree_util import is_tree_node
 from jaxtyping import PyTree
 
 from jarp_eqx._classes._checks import check_changed_fields
+from jarp_eqx._frames import user_frame
 from jarp_eqx._text import described, short
 from jarp_eqx.tree._parts import parts, with_changes
 from jarp_eqx.tree._patterns import Patterns
@@ -83,7 +85,25 @@ def _change_fields(module: _M, changes: Mapping[str, object]) -> _M:
     if hasattr(new, "__jarp_kind__"):
         check_changed_fields(new, module, changes)
     _check_invariants(new, module)
+    if changes:
+        _warn_of_stale_fields(
+            module,
+            [f.name for f in fields.values() if not f.init and f.name not in changes],
+        )
     return new
+
+
+def _warn_of_stale_fields(module: eqx.Module, names: Sequence[str]) -> None:
+    state = vars(module)
+    if stale := [
+        n for n in names if any(map(eqx.is_array, jax.tree.leaves(state.get(n))))
+    ]:
+        warnings.warn(
+            f"{type(module).__name__}.{stale[0]} is init=False, and stays as it was "
+            "while other fields change. If it is computed from them, make it a "
+            "@jarp.derived property. If not, pass its value to jarp.replace too.",
+            stacklevel=user_frame()[1],
+        )
 
 
 def _change_parts(tree: _T, rules: list[tuple[str, object]]) -> _T:
@@ -118,6 +138,7 @@ def replace(
 
     Each module on the way runs its converters and checks, on all its changes at once.
     Its `__init__` and `__post_init__` do not run. It may be a batch made by `vmap`.
+    It warns if it leaves an `init=False` array as it was.
 
     Args:
         obj: Any PyTree.

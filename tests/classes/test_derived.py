@@ -1,0 +1,138 @@
+import gc
+import pickle
+import warnings
+import weakref
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import assert_same, primitives
+
+import jarp_eqx as jarp
+
+RUNS = []
+
+
+@jarp.define
+class Material:
+    density: jax.Array = jarp.array(default=2.0)
+
+
+@jarp.define
+class Rod:
+    lengths: object = jarp.auto(default=jnp.ones(3))
+    material: Material = jarp.field(factory=Material)
+    factors: list[int] = jarp.static(default=[1])
+
+    @jarp.derived
+    def mass(self):
+        RUNS.append(None)
+        return self.material.density * self.lengths.sum() * sum(self.factors)
+
+
+@pytest.fixture(autouse=True)
+def count_from_zero():
+    RUNS.clear()
+
+
+def test_it_is_computed_once_and_is_no_part_of_the_object():
+    rod = Rod()
+    assert (rod.mass, rod.mass, len(RUNS)) == (6, 6, 1)
+    assert_same(rod, Rod())
+    assert rod == Rod()
+    assert pickle.dumps(rod) == pickle.dumps(Rod())
+    with pytest.raises(AttributeError, match=r"Rod\.mass is derived"):
+        rod.mass = 1
+
+
+def test_it_follows_every_kind_of_change():
+    rod = Rod(np.ones(3, "f4"))
+    assert (rod.mass, jarp.replace(rod, {"material.density": 5.0}).mass) == (6, 15)
+    rod.material.density = 1.0
+    assert rod.mass == 3
+    rod.factors.append(1)
+    assert rod.mass == 6
+    rod.lengths[0] = 2
+    assert rod.mass == 8
+    rod.lengths = jnp.ones(1)
+    assert rod.mass == 2
+    rod.mass.delete()  # as donation does
+    assert rod.mass == 2
+
+
+def test_under_transforms_it_is_right_and_traced_once():
+    rod = Rod()
+    assert rod.mass == 6
+    assert jax.grad(lambda r: r.mass)(rod).material.density == 3
+    batch = jarp.tree.stack([rod, Rod(jnp.zeros(3))])
+    assert jax.vmap(lambda r: r.mass)(batch).tolist() == [6, 0]
+    assert primitives(lambda r: r.mass + r.mass, rod).count("reduce_sum") == 1
+
+
+def in_a_loop_and_after(rod):
+    return jax.lax.fori_loop(0, 2, lambda i, total: total + rod.mass, 0.0) + rod.mass
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        in_a_loop_and_after,
+        jax.jit(in_a_loop_and_after),
+        lambda rod: jax.jit(lambda: 3 * rod.mass)(),
+        lambda rod: jax.value_and_grad(in_a_loop_and_after)(rod)[0],
+        lambda rod: jax.vmap(in_a_loop_and_after)(jarp.tree.stack([rod]))[0],
+    ],
+)
+def test_no_tracer_outlives_its_trace(call):
+    rod = Rod()
+    with jax.checking_leaks():
+        assert call(rod) == 18
+    assert rod.mass == 6
+
+
+def test_it_dies_with_the_object_and_works_in_a_plain_module():
+    class Plain(eqx.Module):
+        x: jax.Array
+
+        @jarp.derived
+        def double(self):
+            return 2 * self.x
+
+    plain = Plain(jnp.ones(1))
+    alive = weakref.ref(plain.double)
+    assert alive() is plain.double
+    del plain
+    gc.collect()
+    assert alive() is None
+
+
+def test_it_needs_a_pytree():
+    class Opaque:
+        value = jarp.derived(lambda self: 1)
+
+    with pytest.raises(TypeError, match="needs a PyTree"):
+        Opaque().value  # noqa: B018
+
+
+def test_a_change_warns_of_an_init_false_array_that_it_leaves():
+    @jarp.define
+    class Mesh:
+        density: jax.Array = jarp.array()
+        mass: jax.Array = jarp.array(init=False)
+
+        def __post_init__(self):
+            self.mass = 3 * self.density
+
+    with warnings.catch_warnings(action="ignore"):  # Equinox's own, on init=False
+        mesh = Mesh(1.0)
+    for change in (
+        lambda: jarp.replace(mesh, density=5.0),
+        lambda: jarp.replace([mesh], {"0.density": 5.0}),
+        lambda: setattr(mesh, "density", 5.0),
+    ):
+        with pytest.warns(UserWarning, match=r"Mesh\.mass.*jarp\.derived") as caught:
+            change()
+        assert caught[0].filename == __file__
+    assert jarp.replace(mesh, density=5.0, mass=15.0).mass == 15
