@@ -4,7 +4,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
-import jax.extend.core
+import jax.core
+from jax.extend.core import Jaxpr, JaxprEqn, find_top_trace, jaxprs_in_params
+
+# The parameters of a primitive, each of a type that only the primitive knows.
+Params = dict[str, Any]
 
 
 class Mode(NamedTuple):
@@ -19,11 +23,11 @@ class Mode(NamedTuple):
 checkpoint_mode = jax.make_user_context(Mode())
 
 
-def current_trace() -> Any:
-    return jax.extend.core.find_top_trace(())
+def current_trace() -> jax.core.Trace:
+    return find_top_trace(())
 
 
-def trace_kind(trace: Any) -> str:
+def trace_kind(trace: jax.core.Trace) -> str:
     # JAX does not export the classes of its traces.
     return type(trace).__name__
 
@@ -54,13 +58,13 @@ def is_tracing() -> bool:
     return any(kind not in ("EvalTrace", "Interpreter") for kind in _active_kinds())
 
 
-def equations(jaxpr: Any) -> Iterator[Any]:
+def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     """Yield the equations of a program and of the programs nested in it, once each."""
     pending, seen = [jaxpr], set()
     while pending:
         for equation in pending.pop().eqns:
             yield equation
-            for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            for inner in jaxprs_in_params(equation.params):
                 if id(inner) not in seen:
                     seen.add(id(inner))
                     pending.append(inner)

@@ -4,21 +4,26 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, ParamSpec, TypeVar
+from types import TracebackType
+from typing import Generic, ParamSpec, TypeVar
 
 _P = ParamSpec("_P")
-_T = TypeVar("_T")
+_T = TypeVar("_T", covariant=True)
 
 
 class _Open(threading.local):
+    """The blocks that this thread is inside, innermost last."""
+
     def __init__(self) -> None:
-        self.blocks: list[Block[Any]] = []
+        self.blocks: list[Block[object]] = []
 
 
 _open = _Open()
 
 
 class Block(Generic[_T]):
+    """A context manager that is used once, and raises if it closes out of order."""
+
     def __init__(
         self, name: str, manager: contextlib.AbstractContextManager[_T]
     ) -> None:
@@ -33,10 +38,15 @@ class Block(Generic[_T]):
         _open.blocks.append(self)
         return value
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        exception: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
         blocks = _open.blocks
         if blocks and blocks[-1] is self:
-            blocks.pop()._manager.__exit__(*exception)
+            blocks.pop()._manager.__exit__(kind, exception, traceback)
             return
         error = RuntimeError(
             f"A {self._name} block was closed out of order, so it and the blocks "

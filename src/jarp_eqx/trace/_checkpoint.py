@@ -7,14 +7,13 @@ from typing import Any, TypeVar
 
 import jax
 import jax.core
-import jax.numpy as jnp
 
 from jarp_eqx._text import described
 from jarp_eqx._tracing import Mode, checkpoint_mode, is_tracing
 from jarp_eqx.trace._blocks import block
 from jarp_eqx.trace._host import Collector, listening
 from jarp_eqx.trace._injector import Injector, uncountable
-from jarp_eqx.trace._site import Site, unwrap_key, wrap_key
+from jarp_eqx.trace._site import Site, choose, unwrap_key, wrap_key
 from jarp_eqx.tree._data import abstract, from_numpy
 from jarp_eqx.tree._metadata import is_hashable
 from jarp_eqx.tree._partition import partition, partition_with
@@ -35,13 +34,6 @@ def _require_hashable(name: str, value: Any) -> None:
         raise TypeError(f"`{name}` must be hashable, got {described(value)}.")
 
 
-def _typed_like(old: Any, new: Any) -> Any:
-    """Keep a weak type, on which the dtypes of later results depend."""
-    if jax.typeof(old).weak_type and not jax.typeof(new).weak_type:
-        return jax.lax.full_like(old, 0).at[...].set(new)
-    return new
-
-
 def _pass_through(
     arrays: list[Any], site: Site, slot: int | None, answers: bool
 ) -> Any:
@@ -55,7 +47,7 @@ def _pass_through(
     if not isinstance(replaced, jax.core.Tracer) and not replaced:
         return arrays
     pairs = zip(jax.lax.stop_gradient(replacements), raw, strict=True)
-    chosen = [jnp.where(replaced, _typed_like(old, new), old) for new, old in pairs]
+    chosen = [choose(replaced, new, old) for new, old in pairs]
     return list(map(wrap_key, chosen, site.types))
 
 

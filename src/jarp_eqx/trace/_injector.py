@@ -1,64 +1,11 @@
-"""The values of one `inject` block, and whether each fits its checkpoint."""
+"""The values of one `inject` block."""
 
 import contextlib
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any
 
-import equinox as eqx
-import jax
-import jax.core
-import jax.numpy as jnp
-import numpy as np
-
-from jarp_eqx.trace._site import Site, unwrap_key
-from jarp_eqx.tree._data import NUMBERS, abstract, flatten, is_key, is_numeric
-from jarp_eqx.tree._diff import differences
-from jarp_eqx.tree._walk import leaf_paths, shown
-
-
-class _Prepared(NamedTuple):
-    """A value to inject: its leaves with keys unwrapped, and its tree of shapes."""
-
-    leaves: list[Any]
-    shapes: list[Any]
-    treedef: Any
-
-
-def _prepare(value: Any) -> _Prepared:
-    def unwrapped(leaf: Any) -> Any:
-        if not eqx.is_array(leaf):
-            return leaf
-        if isinstance(leaf, jax.core.Tracer):
-            return unwrap_key(leaf)
-        with jax.core.eval_context():
-            return np.array(unwrap_key(leaf))
-
-    leaves, treedef = flatten(value)
-    shapes = [abstract(leaf) if eqx.is_array(leaf) else leaf for leaf in leaves]
-    return _Prepared(list(map(unwrapped, leaves)), shapes, treedef)
-
-
-def _cast(leaf: Any, like: Any, given: Any) -> Any:
-    """Give a leaf the dtype of the checkpoint, or `None` if its value would change."""
-    if is_key(like) or is_key(given):
-        return leaf if given.dtype == like.dtype else None
-    if isinstance(leaf, jax.core.Tracer):
-        rule = "same_kind" if jnp.issubdtype(like.dtype, jnp.inexact) else "safe"
-        fits = np.can_cast(leaf.dtype, like.dtype, rule)
-        return leaf.astype(like.dtype) if fits else None
-    leaf = np.asarray(leaf)
-    if not is_numeric(leaf.dtype) or (
-        leaf.dtype.kind == "c" and like.dtype.kind != "c"
-    ):
-        return None
-    with np.errstate(all="ignore"):
-        cast = leaf.astype(like.dtype)
-    return (
-        cast
-        if jnp.issubdtype(like.dtype, jnp.inexact) or (cast == leaf).all()
-        else None
-    )
+from jarp_eqx.trace._fit import Given
+from jarp_eqx.trace._site import Site
 
 
 def uncountable(key: Hashable, place: str) -> RuntimeError:
@@ -74,9 +21,7 @@ class Injector:
         self, collection: Hashable, values: Mapping[Any, Sequence[Any]]
     ) -> None:
         self.collection = collection
-        self._values = {
-            key: list(map(_prepare, items)) for key, items in values.items()
-        }
+        self._values = {key: list(map(Given, items)) for key, items in values.items()}
         self._counts = dict.fromkeys(values, 0)
         self.error: Exception | None = None
         self.hidden_in: str | None = None
@@ -112,36 +57,5 @@ class Injector:
         self._counts[site.key] += 1
         if index >= len(self._values[site.key]):
             return None
-        return _fit(
-            self._values[site.key][index], site, f"values[{site.key!r}][{index}]"
-        )
-
-
-def _fit(value: _Prepared, site: Site, subject: str) -> list[Any]:
-    is_array = site.skeleton.roles.is_array
-    shapes = value.shapes
-    if len(shapes) == len(is_array):  # a number may stand for a scalar array
-        shapes = [
-            abstract(np.asarray(x)) if flag and isinstance(x, NUMBERS) else x
-            for x, flag in zip(shapes, is_array, strict=True)
-        ]
-    expected = site.skeleton.fill(site.types)
-    for difference in differences(expected, value.treedef.unflatten(shapes)):
-        if difference.kind not in ("dtype", "weak type"):
-            raise ValueError(
-                f"inject: {subject} does not fit the checkpoint (expected vs given): "
-                f"{difference}."
-            )
-    arrays = []
-    for index, like in zip(
-        compress(range(len(shapes)), is_array), site.types, strict=True
-    ):
-        array = _cast(value.leaves[index], like, shapes[index])
-        if array is None:
-            raise TypeError(
-                f"inject: {subject} does not fit the checkpoint: "
-                f"{shown(leaf_paths(expected)[index])} is {like.dtype}, which cannot "
-                f"hold the given {shapes[index].dtype} value."
-            )
-        arrays.append(array)
-    return arrays
+        subject = f"inject: values[{site.key!r}][{index}]"
+        return self._values[site.key][index].fit(site, subject)

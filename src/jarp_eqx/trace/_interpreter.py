@@ -2,22 +2,26 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.core
-import jax.extend.core
+from jax.extend.core import Primitive, set_current_trace
+from jaxtyping import Array, PyTree
 
-from jarp_eqx._tracing import current_trace
+from jarp_eqx._tracing import Params, current_trace
 
 # Takes a primitive, its operands and its parameters; may bind it, or anything else.
-Handler = Callable[["Interpreter", Any, Sequence[Any], dict[str, Any]], Any]
+Handler = Callable[["Interpreter", Primitive, Sequence[Array], Params], PyTree[Array]]
 # Wraps each call that goes past the handler, such as a function with a custom rule.
-Unseen = Callable[[str], contextlib.AbstractContextManager[Any]]
+Unseen = Callable[[str], contextlib.AbstractContextManager[object]]
 
 
 class Interpreter(jax.core.Trace):
-    """A trace with no tracers of its own. `_tracing` knows it by this name."""
+    """A trace with no tracers of its own, which hands each primitive to a handler.
+
+    A `with` block has no function to trace, so this is its one way to see what runs.
+    `_tracing` knows the class by this name.
+    """
 
     def __init__(self, handler: Handler, unseen: Unseen) -> None:
         super().__init__()
@@ -25,19 +29,23 @@ class Interpreter(jax.core.Trace):
         self.requires_low = self.parent_trace.requires_low
         self._handler, self.unseen = handler, unseen
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self.parent_trace, name)
 
-    def forward(self, primitive: Any, operands: Sequence[Any], params: Any) -> Any:
+    def forward(
+        self, primitive: Primitive, operands: Sequence[Array], params: Params
+    ) -> PyTree[Array]:
         avals = list(map(jax.typeof, operands))
         return primitive.bind_with_trace(self.parent_trace, operands, avals, params)
 
-    def process_primitive(self, primitive: Any, tracers: Any, params: Any, /) -> Any:
+    def process_primitive(
+        self, primitive: Primitive, tracers: Sequence[Array], params: Params, /
+    ) -> PyTree[Array]:
         return self._handler(self, primitive, tracers, params)
 
 
-def _forwarder(name: str) -> Callable[..., Any]:
-    def forward(self: Interpreter, *args: Any, **kwargs: Any) -> Any:
+def _forwarder(name: str) -> Callable[..., object]:
+    def forward(self: Interpreter, *args: object, **kwargs: object) -> object:
         with self.unseen(name.removeprefix("process_")):
             return getattr(self.parent_trace, name)(*args, **kwargs)
 
@@ -57,5 +65,5 @@ for _name in vars(jax.core.Trace):
 def interpreting(
     handler: Handler, unseen: Unseen = contextlib.nullcontext
 ) -> Iterator[None]:
-    with jax.extend.core.set_current_trace(Interpreter(handler, unseen)):
+    with set_current_trace(Interpreter(handler, unseen)):
         yield

@@ -1,12 +1,14 @@
 """`memoize`: do identical work once."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.core
 import numpy as np
+from jax.extend.core import Primitive
+from jaxtyping import Array, PyTree
 
+from jarp_eqx._tracing import Params
 from jarp_eqx.trace._blocks import block
 from jarp_eqx.tree._metadata import fingerprint
 
@@ -14,7 +16,7 @@ from jarp_eqx.tree._metadata import fingerprint
 _NEVER_MERGED = {"copy", "rng_uniform", "empty", "empty2", "empty_ref", "new_ref"}
 
 
-def _operand_key(operand: Any) -> Hashable | None:
+def _operand_key(operand: object) -> Hashable | None:
     if isinstance(operand, jax.Array | jax.core.Tracer):
         return id(operand)
     if isinstance(operand, np.ndarray | np.generic):  # it may be changed in place
@@ -24,7 +26,7 @@ def _operand_key(operand: Any) -> Hashable | None:
     return None
 
 
-def _is_pure(primitive: Any, operands: Sequence[Any], params: dict[str, Any]) -> bool:
+def _is_pure(primitive: Primitive, operands: Sequence[Array], params: Params) -> bool:
     if primitive.name in _NEVER_MERGED or any(params.get("donated_invars", ())):
         return False
     avals = list(map(jax.typeof, operands))
@@ -36,7 +38,7 @@ def _is_pure(primitive: Any, operands: Sequence[Any], params: dict[str, Any]) ->
     return not effects and all(isinstance(a, jax.core.ShapedArray) for a in avals)
 
 
-def _is_deleted(result: Any) -> bool:
+def _is_deleted(result: Array) -> bool:
     is_concrete = isinstance(result, jax.Array) and not isinstance(
         result, jax.core.Tracer
     )
@@ -58,12 +60,17 @@ def memoize() -> Iterator[None]:
         >>> [str(equation.primitive) for equation in jax.make_jaxpr(f)(1.0).eqns]
         ['sin', 'add']
     """
-    from jarp_eqx.trace._interpreter import interpreting
+    from jarp_eqx.trace._interpreter import Interpreter, interpreting
 
     # The operands are kept beside the results, so that their ids stay theirs.
-    memo: dict[Hashable, tuple[Any, Any]] = {}
+    memo: dict[Hashable, tuple[PyTree[Array], Sequence[Array]]] = {}
 
-    def handle(trace: Any, primitive: Any, operands: Any, params: Any) -> Any:
+    def handle(
+        trace: Interpreter,
+        primitive: Primitive,
+        operands: Sequence[Array],
+        params: Params,
+    ) -> PyTree[Array]:
         keys = tuple(map(_operand_key, operands))
         device = jax.config.jax_default_device  # pyright: ignore[reportAttributeAccessIssue]
         key = primitive, keys, fingerprint(params), device

@@ -3,10 +3,9 @@
 import contextlib
 import re
 from collections.abc import Hashable, Iterator
-from typing import Any
 
 import jax
-import jax.extend.core
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from jarp_eqx._text import described, short
 from jarp_eqx.trace._blocks import block
@@ -46,16 +45,20 @@ def tag(*tags: Hashable) -> Iterator[None]:
         yield
 
 
-def _tagged(jaxpr: Any, outer: frozenset[Hashable]) -> Iterator[Any]:
+def _tagged(
+    jaxpr: Jaxpr, outer: frozenset[Hashable]
+) -> Iterator[tuple[JaxprEqn, frozenset[Hashable]]]:
     for equation in jaxpr.eqns:
         names = (scope.name for scope in equation.source_info.name_stack.stack)
         tags = outer.union(name.tag for name in names if isinstance(name, _ScopeName))
         yield equation, tags
-        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+        for inner in jaxprs_in_params(equation.params):
             yield from _tagged(inner, tags)
 
 
-def tagged(jaxpr: Any) -> Iterator[tuple[jax.extend.core.JaxprEqn, frozenset[Any]]]:
+def tagged(
+    jaxpr: Jaxpr,
+) -> Iterator[tuple[JaxprEqn, frozenset[Hashable]]]:
     """Yield each equation with its [`tag`][jarp_eqx.trace.tag]s, nested programs too.
 
     Examples:

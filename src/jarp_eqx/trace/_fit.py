@@ -1,0 +1,79 @@
+"""Check that a value can stand in for a checkpoint's, and give it the same dtypes."""
+
+from itertools import compress
+
+import equinox as eqx
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from jarp_eqx.trace._site import Site, unwrap_key
+from jarp_eqx.tree._data import NUMBERS, abstract, flatten, is_key, is_numeric
+from jarp_eqx.tree._diff import differences
+from jarp_eqx.tree._walk import leaf_paths, shown
+
+
+class Given:
+    """A value that is to replace a checkpoint's.
+
+    It is taken apart at once, since a host callback must not call JAX.
+    """
+
+    def __init__(self, value: PyTree) -> None:
+        leaves, self._treedef = flatten(value)
+        self._types = [abstract(x) if eqx.is_array(x) else x for x in leaves]
+        self._leaves = [_detached(x) if eqx.is_array(x) else x for x in leaves]
+
+    def fit(self, site: Site, subject: str) -> list[Array]:
+        """Give the arrays for the checkpoint at `site`, with PRNG keys unwrapped."""
+        is_array, types = site.skeleton.roles.is_array, self._types
+        if len(types) == len(is_array):  # a number may stand for a scalar array
+            types = [
+                abstract(np.asarray(x)) if flag and isinstance(x, NUMBERS) else x
+                for x, flag in zip(types, is_array, strict=True)
+            ]
+        expected = site.skeleton.fill(site.types)
+        for difference in differences(expected, self._treedef.unflatten(types)):
+            if difference.kind not in ("dtype", "weak type"):
+                raise ValueError(
+                    f"{subject} does not fit the checkpoint (expected vs given): "
+                    f"{difference}."
+                )
+        arrays = []
+        positions = compress(range(len(types)), is_array)
+        for index, like in zip(positions, site.types, strict=True):
+            array = _cast(self._leaves[index], like, types[index])
+            if array is None:
+                raise TypeError(
+                    f"{subject} does not fit the checkpoint: "
+                    f"{shown(leaf_paths(expected)[index])} is {like.dtype}, which "
+                    f"cannot hold the given {types[index].dtype} value."
+                )
+            arrays.append(array)
+        return arrays
+
+
+def _detached(array: Array) -> Array | np.ndarray:
+    if isinstance(array, jax.core.Tracer):
+        return unwrap_key(array)
+    with jax.core.eval_context():
+        return np.array(unwrap_key(array))
+
+
+def _cast(
+    leaf: Array | np.ndarray, like: jax.ShapeDtypeStruct, given: jax.ShapeDtypeStruct
+) -> Array | np.ndarray | None:
+    """Give a leaf the dtype of the checkpoint, or `None` if its value would change."""
+    if is_key(like) or is_key(given):
+        return leaf if given.dtype == like.dtype else None
+    if not is_numeric(given.dtype) or (given.dtype.kind == "c" != like.dtype.kind):
+        return None
+    may_round = jnp.issubdtype(like.dtype, jnp.inexact)
+    if isinstance(leaf, jax.core.Tracer):
+        fits = may_round or np.can_cast(leaf.dtype, like.dtype)
+        return leaf.astype(like.dtype) if fits else None
+    with np.errstate(all="ignore"):
+        cast = np.asarray(leaf).astype(like.dtype)
+    return cast if may_round or (cast == np.asarray(leaf)).all() else None
