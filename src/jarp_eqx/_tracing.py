@@ -1,7 +1,7 @@
 """What JAX is doing at this moment, read from its traces and contexts."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.core
@@ -11,12 +11,40 @@ from jax.extend.core import Jaxpr, JaxprEqn, find_top_trace, jaxprs_in_params
 Params = dict[str, Any]
 
 
+Tool = Literal["inject", "patch", "grad", "capture", "keys"]
+
+
+def is_in(collection: Hashable, chosen: Hashable) -> bool:
+    return chosen is ... or chosen == collection
+
+
+class Watch(NamedTuple):
+    """A tool's request that checkpoints leave marks in the program, for it to find."""
+
+    tool: Tool
+    collection: Hashable
+    keys: frozenset[Hashable] | None  # `None` for every key
+    depth: int  # tells apart nested tools that ask for the same
+    hidden_in: str | None = None  # a construct that the tool cannot look into
+
+    @classmethod
+    def new(
+        cls, tool: Tool, collection: Hashable, keys: Iterable[Hashable] | None
+    ) -> "Watch":
+        depth = len(checkpoint_mode.value.watches)
+        return cls(tool, collection, None if keys is None else frozenset(keys), depth)
+
+    def wants(self, key: Hashable, collection: Hashable) -> bool:
+        has_key = self.keys is None or key in self.keys
+        return has_key and is_in(collection, self.collection)
+
+
 class Mode(NamedTuple):
     """All that checkpoints in a trace depend on: so little that blocks share it."""
 
     slot: int | None = None  # where the host finds this thread's blocks
     injects: bool = False  # whether the host may answer with other values
-    builds_in: bool = False  # whether an `inject` inside a trace is looking
+    watches: tuple[Watch, ...] = ()  # outermost first
 
 
 # It is made at import, because a new context invalidates every compiled function.

@@ -242,6 +242,7 @@ class TestInjectInsideATrace:
                 lambda c, y: (c + x * square(y), mark(c)), x, X, reverse=True
             ),
             jax.grad(doubling),
+            jax.grad(jax.checkpoint(doubling)),
         ],
     )
     def test_it_means_the_same_and_needs_no_host(self, f):
@@ -254,8 +255,33 @@ class TestInjectInsideATrace:
             inner = self.patched(lambda x: mark(x) + mark(x), [10 * x])
             return self.patched(inner, [0.0, 5.0])(x)
 
-        assert (jax.jit(f)(2.0), jax.grad(f)(2.0)) == (25, 0)
+        assert (jax.jit(f)(2.0), jax.grad(f)(2.0)) == (25, 10)
         assert recorded(jax.jit(f), 2.0) == [20, 5]
+
+    @JITS
+    def test_the_gradient_reaches_an_injected_value(self, jit):
+        f = jit(lambda x: mark(x + 1) ** 2)
+        assert jax.grad(lambda h: self.patched(f, [h])(2.0))(3.0) == 6
+
+    def test_a_scan_is_not_unrolled(self):
+        def program(length):
+            def f(x):
+                return jax.lax.scan(lambda c, _: (mark(c), c), x, length=length)
+
+            return primitives(self.patched(f, [1.0, 2.0]), 0.0)
+
+        assert program(3) == program(3000)
+
+    def test_one_key_may_have_several_shapes(self):
+        f = jax.jit(lambda x: (mark(x), jax.vmap(mark)(x), mark(x[0])))
+        result = jax.jit(self.patched(f, [-X, 7.0, 8.0]))(X)
+        assert [part.tolist() for part in result] == [[0, -1, -2], [7, 8, 2], 0]
+
+    def test_a_branch_after_the_last_value_is_left_alone(self):
+        def f(x):
+            return mark(x) + jax.lax.cond(x > 0, mark, square, x)
+
+        assert jax.jit(self.patched(jax.jit(f), [1.0]))(2.0) == 3
 
     def test_a_branch_cannot_be_counted(self):
         run = self.patched(lambda x: jax.lax.cond(x > 0, mark, square, x), [1.0])
@@ -263,7 +289,9 @@ class TestInjectInsideATrace:
             jax.jit(run)(1.0)
 
     def test_a_function_with_a_custom_rule_cannot_be_counted(self):
-        custom = jax.custom_jvp(mark)
+        inner = jax.jit(mark)
+        custom = jax.custom_jvp(inner)
+        jax.jit(self.patched(inner, [1.0]))(1.0)  # so that it is traced before
         custom.defjvps(lambda tangent, *_: tangent)
         with pytest.raises(RuntimeError, match="inside `custom_jvp_call`"):
             jax.jit(self.patched(custom, [1.0]))(1.0)

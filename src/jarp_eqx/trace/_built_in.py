@@ -1,88 +1,109 @@
 """`inject` inside a traced function, which builds its values into the program."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+import math
+from collections import OrderedDict, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
 
-import jax
-import jax.core
-import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Primitive, set_current_trace
+from jaxtyping import Array, PyTree
 
-from jarp_eqx._tracing import checkpoint_mode, equations
-from jarp_eqx.trace._checkpoint_primitive import checkpoint_p
-from jarp_eqx.trace._injector import Injector, uncountable
+from jarp_eqx._tracing import Params, Watch, checkpoint_mode
+from jarp_eqx.trace._evaluator import Job, Rows, apply, body, is_mark, runs
+from jarp_eqx.trace._injector import Injector
 from jarp_eqx.trace._interpreter import Interpreter, interpreting
+from jarp_eqx.trace._site import Mark, out_of_reach
+
+# For each mark that gets values, its answers: whether it is replaced, and by what.
+_Answers = OrderedDict[Mark, list[Array]]
 
 
-def _is_marker(primitive: Any, params: dict[str, Any]) -> bool:
-    return primitive is checkpoint_p and params["slot"] is None
+def _encounters(
+    primitive: Primitive, params: Params, watch: Watch, place: str = ""
+) -> list[tuple[Mark, str]]:
+    """Each run of a mark in order, with the construct that hides it if any."""
+    if is_mark(primitive, params, watch):
+        return [(params["mark"], place)]
+    if (times := runs(primitive, params)) is None:
+        times, place = 1, place or primitive.name
+    inner = (_encounters(e.primitive, e.params, watch, place) for e in body(params))
+    return [encounter for found in inner for encounter in found] * times
 
 
-def _answer(injector: Injector, results: Sequence[Any], params: Any) -> list[Any]:
-    results = list(results)
-    for index in np.ndindex(params["batch"]):
-        values = injector.next_for(params["site"])
-        for i, value in enumerate([] if values is None else [True, *values]):
-            results[i] = jnp.asarray(results[i]).at[index].set(value)
-    return results
+def _answer(injector: Injector, mark: Mark) -> list[Array]:
+    """Take a value for each element of a mark's batch, for as long as there are any."""
+    size = math.prod(mark.batch)
+    taken = (injector.next_for(mark.site) for _ in range(size))
+    given = [values for values in taken if values is not None]
+    if not given:
+        return []
+    replaced = jnp.arange(size).reshape(mark.batch) < len(given)
+    return [replaced, *(jnp.resize(x, mark.batch + x.shape[1:]) for x in _stack(given))]
 
 
-def _evaluate(jaxpr: Any, operands: Sequence[Any]) -> list[Any]:
-    inner, consts = getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
-    return jax.core.eval_jaxpr(inner, consts, *operands)
+def _stack(rows: list[list[Array]]) -> list[Array]:
+    return list(map(jnp.stack, zip(*rows, strict=True)))
 
 
-def _unroll(primitive: Any, operands: Sequence[Any], params: Any) -> list[Any]:
-    body = params["jaxpr"]
-    outer, _ = primitive.abstract_eval(*map(jax.typeof, operands), **params)
-    # What is scanned over, or stacked, has one more axis outside the body than in it.
-    num_carry = sum(
-        a.ndim == b.ndim for a, b in zip(outer, body.out_avals, strict=True)
+def _plan(injector: Injector, found: list[tuple[Mark, str]]) -> tuple[_Answers, Rows]:
+    """Give the answers, and for each encounter which one it gets: -1 for none."""
+    answers: dict[Mark, list[list[Array]]] = defaultdict(list)
+    picks: dict[Hashable, list[int]] = defaultdict(list)
+    for mark, place in found:
+        key = mark.site.key
+        if place:
+            if injector.has_more(key):
+                raise out_of_reach(mark, place)
+        elif answer := _answer(injector, mark):
+            picks[key].append(len(answers[mark]))
+            answers[mark].append(answer)
+        else:
+            picks[key].append(-1)
+    return (
+        _Answers((mark, _stack(rows)) for mark, rows in answers.items()),
+        Rows((key, [jnp.asarray(np.array(row))]) for key, row in picks.items()),
     )
-    pairs = zip(operands, body.in_avals, strict=True)
-    num_fixed = sum(jax.typeof(x).ndim == aval.ndim for x, aval in pairs)
-    consts = operands[: num_fixed - num_carry]
-    carry, xs = operands[num_fixed - num_carry : num_fixed], operands[num_fixed:]
-    ys: list[Any] = [None] * params["length"]
-    for i in range(len(ys))[:: -1 if params["reverse"] else 1]:
-        results = _evaluate(body, [*consts, *carry, *(x[i] for x in xs)])
-        carry, ys[i] = results[:num_carry], results[num_carry:]
-    return [*carry, *map(jnp.stack, zip(*ys, strict=True))]
+
+
+def _look_up(
+    answers: _Answers, mark: Mark, arrays: Sequence[Array], row: Sequence[Array]
+) -> tuple[Sequence[Array], Sequence[Array]]:
+    if mark not in answers:
+        return arrays, ()
+    (pick,) = row
+    replaced, *values = (column[pick] for column in answers[mark])
+    return [replaced & (pick >= 0), *values], ()
 
 
 @contextlib.contextmanager
 def building_in(injector: Injector) -> Iterator[None]:
-    def handle(trace: Interpreter, primitive: Any, operands: Any, params: Any) -> Any:
-        if _is_marker(primitive, params):
-            with jax.extend.core.set_current_trace(trace.parent_trace):
-                if outer.builds_in:
-                    results = trace.forward(primitive, operands, params)
-                else:
-                    nothing = np.zeros(params["batch"], bool)
-                    results = [nothing, *map(jnp.zeros_like, operands)]
-                return _answer(injector, results, params)
-        sites = [
-            equation.params["site"]
-            for jaxpr in jax.extend.core.jaxprs_in_params(params)
-            for equation in equations(jaxpr)
-            if _is_marker(equation.primitive, equation.params)
-        ]
-        # JAX traced these programs once for all their runs, so each run is written out.
-        wanted = [site for site in sites if injector.has_more(site)]
-        with jax.extend.core.set_current_trace(trace):
-            if sites and primitive.name in ("jit", "remat2", "checkpoint"):
-                return _evaluate(params["jaxpr"], operands)
-            if wanted and primitive.name == "scan" and params["length"]:
-                return _unroll(primitive, operands, params)
-        if wanted and primitive.name != "scan":
-            raise uncountable(wanted[0].key, primitive.name)
+    """Hand the evaluator each primitive of the block that has a mark in it."""
+    outer, watch = checkpoint_mode.value, injector.watch
+
+    def handle(
+        trace: Interpreter,
+        primitive: Primitive,
+        operands: Sequence[Array],
+        params: Params,
+    ) -> PyTree[Array]:
+        with set_current_trace(trace.parent_trace):
+            answers, picks = _plan(injector, _encounters(primitive, params, watch))
+            if picks:
+                job = Job(watch, _look_up, answers)
+                return apply(primitive, params, job, picks, operands)[0]
         return trace.forward(primitive, operands, params)
 
-    outer = checkpoint_mode.value
+    def hidden_in(place: str) -> contextlib.AbstractContextManager[object]:
+        # It is part of the mode, so that functions which were traced before notice.
+        left = frozenset(filter(injector.has_more, watch.keys or ()))
+        hidden, mode = watch._replace(keys=left, hidden_in=place), checkpoint_mode.value
+        watches = tuple(hidden if w == watch else w for w in mode.watches)
+        return checkpoint_mode(mode._replace(watches=watches))
+
     with (
-        checkpoint_mode(outer._replace(builds_in=True)),
-        interpreting(handle, injector.hiding),
+        checkpoint_mode(outer._replace(watches=(*outer.watches, watch))),
+        interpreting(handle, hidden_in),
     ):
         yield

@@ -1,107 +1,127 @@
 """`checkpoint`, and the blocks that read or replace it: `collect` and `inject`."""
 
-import threading
 import warnings
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.core
+import numpy as np
+from jaxtyping import Array, PyTree
 
 from jarp_eqx._text import described
-from jarp_eqx._tracing import Mode, checkpoint_mode, is_tracing
+from jarp_eqx._tracing import Mode, Watch, checkpoint_mode, is_tracing
 from jarp_eqx.trace._blocks import block
-from jarp_eqx.trace._host import Collector, listening
-from jarp_eqx.trace._injector import Injector, uncountable
-from jarp_eqx.trace._site import Site, choose, unwrap_key, wrap_key
-from jarp_eqx.tree._data import abstract, from_numpy
+from jarp_eqx.trace._host import Call, Collector, listening, wanted_by_host
+from jarp_eqx.trace._injector import Injector
+from jarp_eqx.trace._site import Mark, Site, choose, out_of_reach, unwrap_key, wrap_key
+from jarp_eqx.tree._data import NUMBERS, abstract, from_numpy
 from jarp_eqx.tree._metadata import is_hashable
-from jarp_eqx.tree._partition import partition, partition_with
+from jarp_eqx.tree._partition import partition_with
 
 _T = TypeVar("_T")
 
 
-class _Open(threading.local):
-    def __init__(self) -> None:
-        self.injectors: list[Injector] = []
-
-
-_open = _Open()
-
-
-def _require_hashable(name: str, value: Any) -> None:
+def require_hashable(name: str, value: object, advice: str = "") -> None:
     if not is_hashable(value):
-        raise TypeError(f"`{name}` must be hashable, got {described(value)}.")
-
-
-def _pass_through(
-    arrays: list[Any], site: Site, slot: int | None, answers: bool
-) -> Any:
-    from jarp_eqx.trace._checkpoint_primitive import checkpoint_p
-
-    raw = list(map(unwrap_key, arrays))
-    results = checkpoint_p.bind(*raw, site=site, slot=slot, answers=answers, batch=())
-    if not answers:
-        return arrays
-    replaced, *replacements = results
-    if not isinstance(replaced, jax.core.Tracer) and not replaced:
-        return arrays
-    pairs = zip(jax.lax.stop_gradient(replacements), raw, strict=True)
-    chosen = [choose(replaced, new, old) for new, old in pairs]
-    return list(map(wrap_key, chosen, site.types))
+        raise TypeError(f"`{name}` must be hashable, got {described(value)}.{advice}")
 
 
 def _site_of(
-    value: Any, key: Hashable, collection: Hashable, may_inject: bool
-) -> tuple[Site, list[Any]]:
-    arrays, static = partition(value)
-    site = Site(key, collection, static.skeleton, ())
-    # A number is metadata, which a program cannot replace, so a lone one is traced.
-    # But an int or a bool may steer Python, and stays as it is unless it is wanted.
-    if may_inject and (
-        isinstance(value, float | complex)
-        or (isinstance(value, int) and any(i.wants(site) for i in _open.injectors))
-    ):
-        arrays, static = partition_with(value, lambda _: [True])
+    value: PyTree, key: Hashable, collection: Hashable, is_traced: bool
+) -> tuple[Site, list[Array]]:
+    arrays, static = partition_with(value, (lambda _: [True]) if is_traced else None)
     arrays = [from_numpy(array, f"checkpoint {key!r}") for array in arrays]
     types = [abstract(jax.typeof(array)) for array in arrays]
     return Site(key, collection, static.skeleton, types), arrays
 
 
-def checkpoint(value: _T, *, key: Hashable, collection: Hashable = None) -> _T:
-    """Mark a value that [`collect`][jarp_eqx.trace.collect] can read, and return it.
+def _replace(site: Site, arrays: list[Array], answer: Sequence[Array]) -> list[Array]:
+    """Use the replacements of an `inject` block, if it says that it has them."""
+    replaced, *replacements = answer
+    if not isinstance(replaced, jax.core.Tracer) and not replaced:
+        return arrays
+    pairs = zip(replacements, map(unwrap_key, arrays), strict=True)
+    chosen = [choose(replaced, new, old) for new, old in pairs]
+    return list(map(wrap_key, chosen, site.types))
 
-    [`inject`][jarp_eqx.trace.inject] can replace it. With no block active, this
-    adds nothing to the program.
+
+def _call_host(call: Call, arrays: list[Array]) -> list[Array]:
+    from jarp_eqx.trace._checkpoint_primitive import checkpoint_p
+
+    answer = checkpoint_p.bind(*map(unwrap_key, arrays), call=call, batch=())
+    return _replace(call.site, arrays, answer) if call.answers else arrays
+
+
+def _leave_marks(site: Site, watches: list[Watch], arrays: list[Array]) -> list[Array]:
+    """Leave a mark for each tool: first those that replace, then those that read.
+
+    The innermost `inject` comes last, so that it wins. The innermost `patch` comes
+    first, since it is part of the function that an outer one edits.
+    """
+    from jarp_eqx.trace._mark_primitive import mark_p
+
+    def marks(*tools: str) -> list[Mark]:
+        return [Mark(site, watch) for watch in watches if watch.tool in tools]
+
+    for mark in marks("inject"):
+        if mark.watch.hidden_in:
+            raise out_of_reach(mark, mark.watch.hidden_in)
+        answer = mark_p.bind(np.False_, *map(unwrap_key, arrays), mark=mark)
+        arrays = _replace(site, arrays, answer)
+    for mark in marks("patch")[::-1] + marks("grad"):
+        arrays = mark_p.bind(*arrays, mark=mark)
+    for mark in marks("capture", "keys"):
+        mark_p.bind(*arrays, mark=mark)
+    return arrays
+
+
+def checkpoint(value: _T, *, key: Hashable, collection: Hashable = None) -> _T:
+    """Name a value, so that it can be read or replaced from outside, and return it.
+
+    The transforms [`capture`][jarp_eqx.trace.capture], [`patch`][jarp_eqx.trace.patch]
+    and [`grad`][jarp_eqx.trace.grad] find it by its key, as do the blocks
+    [`collect`][jarp_eqx.trace.collect] and [`inject`][jarp_eqx.trace.inject]. With
+    none of them active, this adds nothing to the program.
 
     Args:
         value: An array, or any mixed tree.
-        key: The name under which blocks find it.
-        collection: A group of checkpoints, for blocks to choose from.
+        key: The name under which it is found.
+        collection: A group of checkpoints, to choose from.
 
     Examples:
         >>> jarp.trace.checkpoint(jnp.ones(1), key="h")
         Array([1.], dtype=float32)
     """
-    _require_hashable("key", key)
-    _require_hashable("collection", collection)
-    slot, injects, builds_in = now = checkpoint_mode.value
-    if now == Mode():
+    require_hashable("key", key)
+    require_hashable("collection", collection)
+    slot, injects, watches = mode = checkpoint_mode.value
+    if mode == Mode():
         return value
-    site, given = _site_of(value, key, collection, may_inject=injects or builds_in)
+    watches = [watch for watch in watches if watch.wants(key, collection)]
+    if slot is None and not watches:
+        return value
+    # A number is metadata, which a program cannot hold, so a lone one is traced. But an
+    # int or a bool may steer Python, and stays as it is unless it is to be replaced.
+    stays = isinstance(value, int) and not (
+        wanted_by_host(slot, key, collection)
+        or any(watch.tool in ("inject", "patch") for watch in watches)
+    )
+    is_traced = isinstance(value, NUMBERS) and bool(watches or (injects and not stays))
+    site, given = _site_of(value, key, collection, is_traced)
     arrays = given
-    for injector in _open.injectors:
-        if injector.hidden_in and injector.has_more(site):
-            raise uncountable(key, injector.hidden_in)
-    if builds_in:
-        arrays = _pass_through(arrays, site, None, answers=True)
+    if watches:
+        if slot is not None and injects:
+            arrays = _call_host(Call(site, slot, answers=True, records=False), arrays)
+        arrays = _leave_marks(site, watches, arrays)
     if slot is not None:
-        arrays = _pass_through(arrays, site, slot, answers=injects)
-    return value if arrays is given else site.skeleton.fill(arrays)
+        answers = injects and not watches
+        arrays = _call_host(Call(site, slot, answers, records=True), arrays)
+    return cast(_T, value if stays or arrays is given else site.skeleton.fill(arrays))
 
 
 @block
-def collect(collection: Hashable = None) -> Iterator[dict[Any, list[Any]]]:
+def collect(collection: Hashable = None) -> Iterator[dict[Any, list[PyTree]]]:
     """Record the checkpoints that run inside the block, in compiled code too.
 
     Args:
@@ -122,7 +142,7 @@ def collect(collection: Hashable = None) -> Iterator[dict[Any, list[Any]]]:
         >>> got
         {'h': [array(3, dtype=int32)]}
     """
-    _require_hashable("collection", collection)
+    require_hashable("collection", collection)
     if is_tracing():
         raise RuntimeError(
             "collect cannot be used inside a traced function, where no value exists "
@@ -138,7 +158,7 @@ def collect(collection: Hashable = None) -> Iterator[dict[Any, list[Any]]]:
 
 @block
 def inject(
-    collection: Hashable = None, *, values: Mapping[Any, Sequence[Any]]
+    collection: Hashable = None, *, values: Mapping[Any, Sequence[PyTree]]
 ) -> Iterator[None]:
     """Replace the checkpoints that run inside the block, in compiled code too.
 
@@ -160,7 +180,7 @@ def inject(
         ...     print(f(2.0), f(2.0))
         25.0 9.0
     """
-    _require_hashable("collection", collection)
+    require_hashable("collection", collection)
     if not isinstance(values, Mapping):
         raise TypeError(f"`values` must map keys to lists, got {described(values)}.")
     for key, items in values.items():
@@ -176,12 +196,8 @@ def inject(
         active = building_in(injector)
     else:
         active = listening(injector)
-    _open.injectors.append(injector)
-    try:
-        with active:
-            yield
-    finally:
-        _open.injectors.remove(injector)
+    with active:
+        yield
     injector.raise_error()
     if unmatched := injector.unmatched():
         warnings.warn(

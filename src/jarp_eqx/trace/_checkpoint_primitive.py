@@ -1,99 +1,96 @@
-"""The primitive behind `checkpoint`. It uses JAX's less stable interfaces.
+"""The primitive that calls the host at a checkpoint. It uses less stable parts of JAX.
 
 JAX's own callbacks record twice under remat, or cannot be batched in order. This one
-takes the arrays of a checkpoint, with the `batch` axes in front. If it `answers`, it
-returns whether each element is replaced, and the replacements.
+takes the arrays of a checkpoint, with the `batch` axes in front. If the call `answers`,
+it returns whether each element is replaced, and the replacements.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.core
 import numpy as np
-from jax.extend import core
+from jax.extend.core import Effect, Primitive
 from jax.interpreters import ad, batching, mlir
+from jaxtyping import Array
 
-from jarp_eqx.trace._host import settle, visit
-from jarp_eqx.trace._site import Site
+from jarp_eqx.trace._host import Call, settle, visit
+from jarp_eqx.trace._rules_primitive import ORDERED, Axis, batch_in_front, zero_tangents
 
-checkpoint_p = core.Primitive("jarp_checkpoint")
+checkpoint_p = Primitive("jarp_checkpoint")
 checkpoint_p.multiple_results = True
 
-# JAX's effect for ordered printing is the one that it allows in every transform.
-with jax.core.eval_context():
-    (_ORDERED,) = jax.make_jaxpr(
-        lambda: jax.debug.callback(lambda: None, ordered=True)
-    )().effects
 
-
-def _run(
-    *arrays: Any, site: Site, slot: int | None, answers: bool, batch: tuple[int, ...]
-) -> list[Any]:
+def _run(*arrays: np.ndarray, call: Call, batch: tuple[int, ...]) -> list[np.ndarray]:
     replaced = np.zeros(batch, bool)
-    results = [np.zeros(array.shape, array.dtype) for array in arrays if answers]
-    for index in np.ndindex(batch) if slot is not None else ():
-        replacement = visit(slot, site, [array[index] for array in arrays])
-        if replacement is not None and answers:
+    results = [np.zeros(array.shape, array.dtype) for array in arrays if call.answers]
+    for index in np.ndindex(batch):
+        replacement = visit(call, [array[index] for array in arrays])
+        if replacement is not None:
             replaced[index] = True
             for result, value in zip(results, replacement, strict=True):
                 result[index] = value
-    return [replaced, *results] if answers else []
+    return [replaced, *results] if call.answers else []
 
 
 @checkpoint_p.def_impl
-def _run_eagerly(*arrays: Any, slot: int | None, **params: Any) -> list[Any]:
+def _run_eagerly(
+    *arrays: Array, call: Call, batch: tuple[int, ...]
+) -> list[np.ndarray]:
     jax.effects_barrier()  # compiled checkpoints that came first must record first
-    results = _run(*map(np.asarray, arrays), slot=slot, **params)
-    settle(slot)
+    results = _run(*map(np.asarray, arrays), call=call, batch=batch)
+    settle(call.slot)
     return results
 
 
 @checkpoint_p.def_effectful_abstract_eval
 def _abstract(
-    *avals: Any, site: Site, slot: int | None, answers: bool, batch: tuple[int, ...]
-) -> Any:
+    *avals: jax.core.ShapedArray, call: Call, batch: tuple[int, ...]
+) -> tuple[list[jax.core.ShapedArray], set[Effect]]:
     results = [jax.core.ShapedArray(batch, np.dtype(bool)), *avals]
-    return results if answers else [], {_ORDERED}
+    return results if call.answers else [], {ORDERED}
 
 
-def _lower(ctx: Any, *operands: Any, **params: Any) -> Any:
-    if params["slot"] is None:  # a mark for an `inject` in a trace, which left it alone
-        ctx.set_tokens_out(ctx.tokens_in)
-        return [mlir.ir_constant(np.zeros(params["batch"], bool)), *operands]
+def _lower(
+    ctx: mlir.LoweringRuleContext,
+    *operands: mlir.Value,
+    call: Call,
+    batch: tuple[int, ...],
+) -> Sequence[mlir.Value | Sequence[mlir.Value]]:
     results, token, _ = mlir.emit_python_callback(
         ctx,
-        lambda *arrays: tuple(_run(*arrays, **params)),
-        ctx.tokens_in.get(_ORDERED),
+        lambda *arrays: tuple(_run(*arrays, call=call, batch=batch)),
+        ctx.tokens_in.get(ORDERED),
         list(operands),
-        ctx.avals_in,
+        ctx.avals_in,  # pyright: ignore[reportArgumentType]
         ctx.avals_out,
         has_side_effect=True,
         returns_token=True,
     )
-    ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({_ORDERED: token})))
+    ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({ORDERED: token})))
     return results
 
 
-def _jvp(primals: Sequence[Any], _: Any, **params: Any) -> Any:
-    results = checkpoint_p.bind(*primals, **params)
-    return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
-
-
 def _batch(
-    axis: Any, arrays: Any, dims: Any, *, batch: tuple[int, ...], **params: Any
-) -> Any:
+    axis: Axis,
+    arrays: Sequence[Array],
+    dims: Sequence[int | None],
+    *,
+    call: Call,
+    batch: tuple[int, ...],
+) -> tuple[Sequence[Array], Sequence[int | None]]:
     if all(dim is None for dim in dims):  # as a primal value is under `jacfwd`
-        results = checkpoint_p.bind(*arrays, batch=batch, **params)
+        results = checkpoint_p.bind(*arrays, call=call, batch=batch)
         return results, [None] * len(results)
-    pairs = zip(arrays, dims, strict=True)
-    arrays = [batching.bdim_at_front(array, dim, axis.size) for array, dim in pairs]
-    results = checkpoint_p.bind(*arrays, batch=(axis.size, *batch), **params)
+    arrays = batch_in_front(axis, arrays, dims)
+    results = checkpoint_p.bind(*arrays, call=call, batch=(axis.size, *batch))
     return results, [0] * len(results)
 
 
 mlir.register_lowering(checkpoint_p, _lower)
-ad.primitive_jvps[checkpoint_p] = _jvp
+ad.primitive_jvps[checkpoint_p] = lambda primals, _, **params: zero_tangents(
+    checkpoint_p.bind(*primals, **params)
+)
 # A solver transposes its linear operator; the transpose is no run of the checkpoint.
 ad.primitive_transposes[checkpoint_p] = lambda _, *arrays, **__: [None] * len(arrays)
 batching.fancy_primitive_batchers[checkpoint_p] = _batch

@@ -1,57 +1,39 @@
 """The values of one `inject` block."""
 
-import contextlib
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
 
+from jaxtyping import Array, PyTree
+
+from jarp_eqx._tracing import Watch
 from jarp_eqx.trace._fit import Given
 from jarp_eqx.trace._site import Site
 
 
-def uncountable(key: Hashable, place: str) -> RuntimeError:
-    return RuntimeError(
-        f"inject inside a traced function cannot count the runs of checkpoint {key!r}, "
-        f"which is inside `{place}`. Put the block outside every transform, or inside "
-        "that function."
-    )
-
-
 class Injector:
+    """Hands out a block's values in order, to the host or to a trace."""
+
     def __init__(
-        self, collection: Hashable, values: Mapping[Any, Sequence[Any]]
+        self, collection: Hashable, values: Mapping[Hashable, Sequence[PyTree]]
     ) -> None:
-        self.collection = collection
+        self.watch = Watch.new("inject", collection, values)
         self._values = {key: list(map(Given, items)) for key, items in values.items()}
         self._counts = dict.fromkeys(values, 0)
         self.error: Exception | None = None
-        self.hidden_in: str | None = None
 
-    def wants(self, site: Site) -> bool:
-        return site.is_in(self.collection) and site.key in self._values
-
-    def has_more(self, site: Site) -> bool:
-        return self.wants(site) and self._counts[site.key] < len(self._values[site.key])
-
-    @contextlib.contextmanager
-    def hiding(self, place: str) -> Iterator[None]:
-        """Mark code in a trace whose checkpoints this block cannot get to see."""
-        outer, self.hidden_in = self.hidden_in, place
-        try:
-            yield
-        finally:
-            self.hidden_in = outer
+    def has_more(self, key: Hashable) -> bool:
+        return self._counts[key] < len(self._values[key])
 
     def raise_error(self) -> None:
         error, self.error = self.error, None
         if error is not None:
             raise error
 
-    def unmatched(self) -> list[Any]:
+    def unmatched(self) -> list[Hashable]:
         return [key for key, count in self._counts.items() if count == 0]
 
-    def next_for(self, site: Site) -> list[Any] | None:
+    def next_for(self, site: Site) -> list[Array] | None:
         """The arrays for this encounter of a checkpoint, if any are left."""
-        if not self.wants(site):
+        if not self.watch.wants(site.key, site.collection):
             return None
         index = self._counts[site.key]
         self._counts[site.key] += 1

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import jax
 import jax.core
 from jax.extend.core import Primitive, set_current_trace
+from jax.extend.linear_util import WrappedFun
 from jaxtyping import Array, PyTree
 
 from jarp_eqx._tracing import Params, current_trace
@@ -43,6 +44,12 @@ class Interpreter(jax.core.Trace):
     ) -> PyTree[Array]:
         return self._handler(self, primitive, tracers, params)
 
+    def process_call(
+        self, _: Primitive, fun: WrappedFun, tracers: Sequence[Array], params: Params, /
+    ) -> Sequence[Array]:
+        with set_current_trace(self):  # a plain call, as JAX 0.10 makes them
+            return fun.call_wrapped(*tracers)
+
 
 def _forwarder(name: str) -> Callable[..., object]:
     def forward(self: Interpreter, *args: object, **kwargs: object) -> object:
@@ -54,9 +61,8 @@ def _forwarder(name: str) -> Callable[..., object]:
 
 # Which other methods a trace has differs between versions of JAX.
 for _name in vars(jax.core.Trace):
-    if (
-        _name.startswith(("process_", "stage_", "cur_"))
-        and _name != "process_primitive"
+    if _name.startswith(("process_", "stage_", "cur_")) and _name not in vars(
+        Interpreter
     ):
         setattr(Interpreter, _name, _forwarder(_name))
 

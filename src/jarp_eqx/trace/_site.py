@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
+from jarp_eqx._tracing import Watch
 from jarp_eqx.tree._data import is_key
 from jarp_eqx.tree._skeleton import Skeleton
 
@@ -26,8 +28,45 @@ class Site:
     def __repr__(self) -> str:
         return repr(self.key)
 
-    def is_in(self, collection: Hashable) -> bool:
-        return collection is ... or collection == self.collection
+
+class Mark(NamedTuple):
+    """What a checkpoint leaves in a program for the one tool that is to act on it."""
+
+    site: Site
+    watch: Watch
+    batch: tuple[int, ...] = ()  # the `vmap` axes in front of each array
+
+    def __repr__(self) -> str:
+        return f"{self.watch.tool} {self.site}"
+
+
+_CONSTRUCTS = {
+    "cond": "`cond` or `switch`",
+    "while": "`while_loop`, or a `fori_loop` with traced bounds",
+    "custom_jvp_call": "`custom_jvp_call`, a function with a custom derivative",
+    "custom_vjp_call": "`custom_vjp_call`, a function with a custom derivative",
+}
+
+
+def out_of_reach(mark: Mark, construct: str) -> RuntimeError:
+    """The error for a mark in a construct whose runs the evaluator cannot count."""
+    place = _CONSTRUCTS.get(construct, f"`{construct}`")
+    key, tool = mark.site.key, mark.watch.tool
+    if tool == "inject":
+        return RuntimeError(
+            "inject inside a traced function cannot count the runs of checkpoint "
+            f"{key!r}, which is inside {place}. Put the block outside every "
+            "transform, or inside that function."
+        )
+    return RuntimeError(
+        f"{tool} cannot reach checkpoint {key!r}, which is inside {place}. {WAYS_OUT}"
+    )
+
+
+WAYS_OUT = (
+    "Move the checkpoint out of it, apply the transform to the function inside it, "
+    "or use the blocks trace.collect and trace.inject."
+)
 
 
 def unwrap_key(array: Array) -> Array:
@@ -39,8 +78,16 @@ def wrap_key(array: Array, like: jax.ShapeDtypeStruct) -> Array:
     return jax.random.wrap_key_data(array, dtype=like.dtype) if is_key(like) else array
 
 
+def resharded(array: Array, like: Array) -> Array:
+    """Give an array the explicit sharding of another, which JAX will not do unasked."""
+    own, wanted = jax.typeof(array).sharding, jax.typeof(like).sharding
+    if own.spec == wanted.spec or not any(own.spec):
+        return array
+    return jax.sharding.reshard(array, own.update(spec=wanted.spec))
+
+
 def choose(replaced: ArrayLike, new: Array, old: Array) -> Array:
     """`new` if `replaced`, else `old`, whose weak type later dtypes depend on."""
     if jax.typeof(old).weak_type and not jax.typeof(new).weak_type:
         new = jax.lax.full_like(old, 0).at[...].set(new)
-    return jnp.where(replaced, new, old)
+    return jnp.where(replaced, resharded(new, old), old)
