@@ -160,7 +160,8 @@ def test_inject_keeps_the_type_of_the_value(jit):
     [
         ({"x": np.ones(2, int), "m": "m"}, r"x: shape differs, \(\) vs \(2,\)"),
         ({"x": 1}, "structure differs"),
-        ({"x": 1, "m": "other"}, "m: metadata differs"),
+        ({"x": np.array(1)}, "structure differs"),
+        ({"x": "one", "m": "m"}, "x: metadata differs"),
         ({"x": 1.5, "m": "m"}, "x is int32, which cannot hold"),
     ],
 )
@@ -172,6 +173,78 @@ def test_a_value_that_does_not_fit_raises(jit, value, message):
     ):
         f(jnp.array(1))
     assert recorded(jax.jit(square), 2) == [3]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("draft", "final"),
+        (jnp.sin, jnp.cos),
+        (None, 5),
+        (3, "three"),
+        (("a", "b"), ["c"]),
+        ({"rate": 0.1}, {"rate": 0.2, "new": True}),
+        ({"x": X, "m": "m"}, {"x": -X, "m": ("a", "b")}),
+        (models.Plain(1.0, "m"), models.Plain(2.0, "other", either=jnp.sin)),
+    ],
+)
+def test_eager_code_has_its_metadata_replaced(old, new):
+    with (
+        inject(values={"h": ["hidden by the inner block"]}),
+        inject(values={"h": [new]}),
+        collect() as got,
+    ):
+        assert_same([mark(old), mark(old)], [new, old])
+    assert eqx.tree_equal(got["h"][0], new)
+
+
+def test_metadata_beside_a_number_for_an_array():
+    with inject(values={"h": [{"x": 5, "m": "other"}]}):
+        result = mark({"x": X[0], "m": "m"})
+    assert_same(result, {"x": jnp.float32(5), "m": "other"})
+
+
+@pytest.mark.parametrize("transform", [jax.jit, jax.vmap])
+def test_traced_code_cannot_have_its_metadata_replaced(transform):
+    with (
+        pytest.raises(ValueError, match=r"metadata differs.*outside every transform"),
+        inject(values={"h": [(X, "final")]}),
+    ):
+        transform(lambda x: mark((X, "draft"))[0] + x)(X)
+
+
+@pytest.mark.parametrize("jit", [lambda f: f, jax.jit])
+def test_values_that_are_left_over_warn(jit):
+    def f(x):
+        with inject(values={"h": [1.0] * 5}):
+            return doubling(x)
+
+    with pytest.warns(UserWarning, match="only 3 of the 5 values for 'h'") as caught:
+        jit(f)(1.0)
+    assert caught[0].filename == __file__
+
+
+@JITS
+def test_collect_of_a_key_warns(jit):
+    f = jit(lambda x: checkpoint(mark(x), key="both", collection="both"))
+    with (
+        pytest.warns(UserWarning, match=r"'h' is the key.*capture\(f, 'h'\)") as caught,
+        collect("h"),
+    ):
+        f(X)
+    assert caught[0].filename == __file__
+    with collect("both") as both, collect("never run") as nothing:
+        f(X)
+    assert (list(both), nothing) == (["both"], {})
+
+
+@pytest.mark.parametrize("make", [collect, lambda: inject(values={"h": [X]})])
+@pytest.mark.parametrize("jit", [jax.jit, jarp.filter_jit])
+def test_several_devices_are_refused(make, jit):
+    mesh = jax.make_mesh((8,), ("i",), axis_types=(jax.sharding.AxisType.Auto,))
+    x = jax.device_put(jnp.ones(8), NamedSharding(mesh, PartitionSpec("i")))
+    with pytest.raises(ValueError, match=r"several devices. Use trace.capture"), make():
+        jit(mark)(x)
 
 
 def test_a_key_that_never_matched_warns():
@@ -316,8 +389,8 @@ def test_later_blocks_compile_nothing_and_leave_nothing(jit):
     def blocks(n):
         with collect(None if n % 2 else ...) as got:
             f(x)
-        with inject(values={"h": [float(n)] * (n + 1)}):
-            result = f(x)
+        with inject(values={"h": [float(n)] * (n % 3 + 1)}):
+            result, *_ = [f(x) for _ in range(n % 3 + 1)]
         return got["h"][0].item(), result.item(), f(x).item()
 
     blocks(0)
@@ -399,12 +472,6 @@ class TestLimits:
 
     def test_a_value_that_vmap_does_not_batch_is_recorded_once(self):
         assert recorded(jax.vmap(lambda x: x + mark(X[1])), X) == [1]
-
-    def test_several_devices_are_refused(self):
-        mesh = jax.make_mesh((8,), ("i",), axis_types=(jax.sharding.AxisType.Auto,))
-        x = jax.device_put(jnp.ones(8), NamedSharding(mesh, PartitionSpec("i")))
-        with pytest.raises(ValueError, match="ordered effects are not supported"):
-            recorded(jax.jit(mark), x)
 
     def test_programs_compiled_ahead_of_time_ignore_blocks(self):
         compiled = jax.jit(square).lower(2.0).compile()

@@ -12,7 +12,7 @@ from jaxtyping import Array, PyTree
 from jarp_eqx._text import described
 from jarp_eqx._tracing import Mode, Watch, checkpoint_mode, is_tracing
 from jarp_eqx.trace._blocks import block
-from jarp_eqx.trace._host import Call, Collector, listening, wanted_by_host
+from jarp_eqx.trace._host import Call, Collector, injectors, listening
 from jarp_eqx.trace._injector import Injector
 from jarp_eqx.trace._site import Mark, Site, choose, out_of_reach, unwrap_key, wrap_key
 from jarp_eqx.tree._data import NUMBERS, abstract, from_numpy
@@ -51,6 +51,17 @@ def _call_host(call: Call, arrays: list[Array]) -> list[Array]:
 
     answer = checkpoint_p.bind(*map(unwrap_key, arrays), call=call, batch=())
     return _replace(call.site, arrays, answer) if call.answers else arrays
+
+
+def _with_injected_metadata(
+    value: PyTree, key: Hashable, collection: Hashable, blocks: list[Injector]
+) -> PyTree:
+    """Replace the metadata, as only eager code can. The arrays follow as usual."""
+    jax.effects_barrier()  # compiled checkpoints that came first go first
+    for injector in blocks:
+        if given := injector.peek(key, collection):
+            return given.lend_metadata(value)
+    return value
 
 
 def _leave_marks(site: Site, watches: list[Watch], arrays: list[Array]) -> list[Array]:
@@ -101,13 +112,17 @@ def checkpoint(value: _T, *, key: Hashable, collection: Hashable = None) -> _T:
     watches = [watch for watch in watches if watch.wants(key, collection)]
     if slot is None and not watches:
         return value
+    blocks = [block for block in injectors(slot) if block.watch.wants(key, collection)]
+    is_number = isinstance(value, NUMBERS)
+    if blocks and not is_tracing():
+        value = _with_injected_metadata(value, key, collection, blocks)
     # A number is metadata, which a program cannot hold, so a lone one is traced. But an
     # int or a bool may steer Python, and stays as it is unless it is to be replaced.
     stays = isinstance(value, int) and not (
-        wanted_by_host(slot, key, collection)
-        or any(watch.tool in ("inject", "patch") for watch in watches)
+        blocks or any(watch.tool in ("inject", "patch") for watch in watches)
     )
-    is_traced = isinstance(value, NUMBERS) and bool(watches or (injects and not stays))
+    is_number = is_number and isinstance(value, NUMBERS)
+    is_traced = is_number and bool(watches or (injects and not stays))
     site, given = _site_of(value, key, collection, is_traced)
     arrays = given
     if watches:
@@ -154,6 +169,8 @@ def collect(collection: Hashable = None) -> Iterator[dict[Any, list[PyTree]]]:
             yield collector.values
     finally:
         collector.flush()
+    for message in collector.warnings():
+        warnings.warn(message, stacklevel=4)
 
 
 @block
@@ -162,8 +179,9 @@ def inject(
 ) -> Iterator[None]:
     """Replace the checkpoints that run inside the block, in compiled code too.
 
-    Gradients stop at an injected value. Inside a traced function, the values are
-    built into the program.
+    No gradient reaches a value that was replaced. Inside a traced function, the
+    values are built into the program, and gradients do reach them. In eager code,
+    metadata is replaced too. Values that are left over give a warning.
 
     Args:
         collection: Which collection to replace in; `...` for all of them.
@@ -199,9 +217,5 @@ def inject(
     with active:
         yield
     injector.raise_error()
-    if unmatched := injector.unmatched():
-        warnings.warn(
-            f"inject: no checkpoint in collection {collection!r} had the key "
-            f"{', '.join(map(repr, unmatched))}.",
-            stacklevel=4,
-        )
+    for message in injector.warnings():
+        warnings.warn(message, stacklevel=4)

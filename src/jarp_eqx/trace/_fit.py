@@ -10,8 +10,16 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from jarp_eqx.trace._site import Site, unwrap_key
-from jarp_eqx.tree._data import NUMBERS, abstract, flatten, is_key, is_numeric
+from jarp_eqx.tree._data import (
+    NUMBERS,
+    abstract,
+    flatten,
+    is_key,
+    is_numeric,
+    is_shaped,
+)
 from jarp_eqx.tree._diff import differences
+from jarp_eqx.tree._partition import partition, partition_with
 from jarp_eqx.tree._walk import leaf_paths, shown
 
 
@@ -25,6 +33,26 @@ class Given:
         leaves, self._treedef = flatten(value)
         self._types = [abstract(x) if eqx.is_array(x) else x for x in leaves]
         self._leaves = [_detached(x) if eqx.is_array(x) else x for x in leaves]
+        arrays, static = partition(value)
+        self._form = static.skeleton.fill(list(map(abstract, arrays)))
+
+    def lend_metadata(self, value: PyTree) -> PyTree:
+        """Give `value` this one's metadata, unless their arrays are in other places."""
+        if isinstance(value, NUMBERS) and isinstance(self._form, NUMBERS):
+            return value  # it is replaced as an array, just as in compiled code
+        changed = [
+            (left, right)
+            for _, kind, left, right in differences(value, self._form)
+            if kind in ("structure", "metadata")
+            and not (is_shaped(left) and isinstance(right, NUMBERS))
+        ]
+        if not changed or any(map(is_shaped, flatten(changed)[0])):
+            return value
+        leaves = zip(leaf_paths(value), flatten(value)[0], strict=True)
+        arrays = {path: leaf for path, leaf in leaves if eqx.is_array(leaf)}
+        is_array = [path in arrays for path in leaf_paths(self._form)]
+        _, static = partition_with(self._form, lambda _: is_array)
+        return static.skeleton.fill(list(arrays.values()))
 
     def fit(self, site: Site, subject: str) -> list[Array]:
         """Give the arrays for the checkpoint at `site`, with PRNG keys unwrapped."""
@@ -37,9 +65,15 @@ class Given:
         expected = site.skeleton.fill(site.types)
         for difference in differences(expected, self._treedef.unflatten(types)):
             if difference.kind not in ("dtype", "weak type"):
+                in_metadata = difference.kind == "metadata" and not any(
+                    map(is_shaped, (difference.left, difference.right))
+                )
+                note = (
+                    " Metadata can be replaced only by inject, outside every transform."
+                )
                 raise ValueError(
                     f"{subject} does not fit the checkpoint (expected vs given): "
-                    f"{difference}."
+                    f"{difference}.{note if in_metadata else ''}"
                 )
         arrays = []
         positions = compress(range(len(types)), is_array)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 import threading
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
@@ -31,11 +32,27 @@ class Collector:
     def __init__(self, collection: Hashable) -> None:
         self.collection = collection
         self.values: dict[Hashable, list[PyTree]] = {}
-        self.pending: list[tuple[Site, PyTree[np.ndarray]]] = []
+        self._was_a_key = False
+        self._pending: list[tuple[Site, PyTree[np.ndarray]]] = []
+
+    def see(self, site: Site, arrays: Sequence[ArrayLike]) -> None:
+        if is_in(site.collection, self.collection):
+            self._pending.append((site, list(map(np.array, arrays))))
+        elif self.collection is not None and site.key == self.collection:
+            self._was_a_key = True
+
+    def warnings(self) -> Iterator[str]:
+        if self._was_a_key and not self.values:
+            name = repr(self.collection)
+            yield (
+                f"collect({name}) recorded nothing: {name} is the key of a checkpoint, "
+                f"and collect takes a collection. Write collect() and read [{name}] "
+                f"from it, or use trace.capture(f, {name})."
+            )
 
     def flush(self) -> None:
         """Build the trees, which needs JAX and so cannot be done in its callback."""
-        pending, self.pending = self.pending, []
+        pending, self._pending = self._pending, []
         for site, arrays in pending:
             with jax.core.eval_context():
                 leaves = list(map(wrap_key, arrays, site.types))
@@ -63,6 +80,14 @@ def listening(listener: Collector | Injector) -> Iterator[None]:
     try:
         with checkpoint_mode(outer._replace(slot=slot, injects=injects)):
             yield
+    except ValueError as error:
+        if re.search(r"more than 1 device.*OrderedDebug", str(error)):
+            raise ValueError(
+                "collect and inject call the host in order, which JAX cannot do from a "
+                "program on several devices. Use trace.capture or trace.patch, which "
+                "keep shardings."
+            ) from error
+        raise
     finally:
         try:
             jax.effects_barrier()
@@ -72,29 +97,26 @@ def listening(listener: Collector | Injector) -> Iterator[None]:
                 del _slots[slot]
 
 
-def wanted_by_host(slot: int | None, key: Hashable, collection: Hashable) -> bool:
-    """Whether an `inject` block on the host has values for this checkpoint."""
+def injectors(slot: int | None) -> list[Injector]:
+    """The `inject` blocks that are open on the host, innermost first."""
     listeners = () if slot is None else _slots.get(slot, ())
-    return any(
-        isinstance(i, Injector) and i.watch.wants(key, collection) for i in listeners
-    )
+    return [block for block in reversed(listeners) if isinstance(block, Injector)]
 
 
 def visit(call: Call, arrays: Sequence[ArrayLike]) -> Sequence[ArrayLike] | None:
     """Handle one encounter of a checkpoint, and give its replacement if it has one."""
-    site, listeners, replacement = call.site, list(_slots.get(call.slot, ())), None
-    for listener in listeners if call.answers else ():
-        if isinstance(listener, Injector):
-            try:
-                replacement = listener.next_for(site) or replacement
-            except (TypeError, ValueError) as error:
-                # Raised here it would break JAX's stream of effects; the block does it.
-                listener.error = listener.error or error
-    for listener in listeners if call.records else ():
-        if isinstance(listener, Collector) and is_in(
-            site.collection, listener.collection
-        ):
-            listener.pending.append((site, list(map(np.array, replacement or arrays))))
+    site, replacement = call.site, None
+    for injector in injectors(call.slot) if call.answers else ():
+        try:
+            found = injector.next_for(site, is_used=replacement is None)
+        except (TypeError, ValueError) as error:
+            # Raised here it would break JAX's stream of effects; the block does it.
+            injector.error = injector.error or error
+        else:
+            replacement = replacement if found is None else found
+    for listener in list(_slots.get(call.slot, ())) if call.records else ():
+        if isinstance(listener, Collector):
+            listener.see(site, replacement or arrays)
     return replacement
 
 

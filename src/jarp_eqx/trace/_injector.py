@@ -1,6 +1,6 @@
 """The values of one `inject` block."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from jaxtyping import Array, PyTree
 
@@ -28,16 +28,32 @@ class Injector:
         if error is not None:
             raise error
 
-    def unmatched(self) -> list[Hashable]:
-        return [key for key, count in self._counts.items() if count == 0]
+    def warnings(self) -> Iterator[str]:
+        """Say which values were not used."""
+        counts = self._counts
+        if unmatched := [repr(key) for key in counts if not counts[key]]:
+            yield (
+                f"inject: no checkpoint in collection {self.watch.collection!r} had "
+                f"the key {', '.join(unmatched)}."
+            )
+        for key, values in self._values.items():
+            if 0 < counts[key] < len(values):
+                yield (
+                    f"inject: only {counts[key]} of the {len(values)} values for "
+                    f"{key!r} were used. Give one for each time that it is met."
+                )
 
-    def next_for(self, site: Site) -> list[Array] | None:
-        """The arrays for this encounter of a checkpoint, if any are left."""
+    def peek(self, key: Hashable, collection: Hashable) -> Given | None:
+        """The value that the next encounter of a checkpoint gets, if there is one."""
+        is_due = self.watch.wants(key, collection) and self.has_more(key)
+        return self._values[key][self._counts[key]] if is_due else None
+
+    def next_for(self, site: Site, is_used: bool = True) -> list[Array] | None:
+        """Count an encounter. Give its arrays, if it has any and they are used."""
         if not self.watch.wants(site.key, site.collection):
             return None
-        index = self._counts[site.key]
+        given, index = self.peek(site.key, site.collection), self._counts[site.key]
         self._counts[site.key] += 1
-        if index >= len(self._values[site.key]):
+        if given is None or not is_used:
             return None
-        subject = f"inject: values[{site.key!r}][{index}]"
-        return self._values[site.key][index].fit(site, subject)
+        return given.fit(site, f"inject: values[{site.key!r}][{index}]")
