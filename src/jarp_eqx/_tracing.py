@@ -60,11 +60,23 @@ def trace_kind(trace: jax.core.Trace) -> str:
     return type(trace).__name__
 
 
-def _active_kinds() -> Iterator[str]:
+def _active_traces() -> Iterator[jax.core.Trace]:
     trace = current_trace()
     while trace is not None:
-        yield trace_kind(trace)
+        yield trace
         trace = getattr(trace, "parent_trace", None)
+
+
+def _active_kinds() -> Iterator[str]:
+    return map(trace_kind, _active_traces())
+
+
+def staged_for() -> str | None:
+    """What the program that is being written is for: `"jit"`, `"scan"` and so on."""
+    for trace in _active_traces():
+        if frame := getattr(trace, "frame", None):
+            return frame.debug_info.traced_for
+    return None
 
 
 def is_staging() -> bool:

@@ -78,6 +78,7 @@ def doubling(x):
         (doubling, 1.0, [1, 2, 4]),
         (jax.grad(doubling), 1.0, [1, 2, 4]),
         (jax.grad(jax.checkpoint(doubling)), 1.0, [1, 2, 4]),
+        (jax.grad(jax.grad(jax.checkpoint(doubling))), 1.0, [1, 2, 4]),
         (
             lambda x: jarp.while_loop(lambda c: c < 3, lambda c: mark(c) + 1, x),
             0,
@@ -295,6 +296,40 @@ def test_a_checkpoint_in_the_condition_of_our_batched_while_loop():
         assert f(jnp.arange(2)).tolist() == [2, 2]
 
 
+def test_a_checkpoint_in_the_condition_of_a_batched_jax_while_loop_raises():
+    def f(x, limit=2):
+        return jax.lax.while_loop(
+            lambda c: mark(c[0]) < limit, lambda c: (c[0] + 1, c[1]), x
+        )[0]
+
+    with pytest.raises(ValueError, match=r"Use jarp\.while_loop"), collect():
+        jax.vmap(f)((X, X))
+    assert recorded(jax.vmap(lambda x: f((0, x))), X) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("outer", [lambda f: f, jax.checkpoint])
+@pytest.mark.parametrize("inner", [lambda f: f, jax.jit, jax.checkpoint])
+@pytest.mark.parametrize("constant", [False, True])
+def test_grad_of_scan_keeps_a_loop_invariant_checkpoint_in_it(outer, inner, constant):
+    @jax.value_and_grad
+    @outer
+    def f(w):
+        def step(c, _):
+            return c * inner(mark)(X[2] if constant else w), None
+
+        return jax.lax.scan(step, w, length=3)[0]
+
+    w = jnp.float32(2)
+    if inner is jax.checkpoint and (constant or outer is jax.checkpoint):
+        with pytest.raises(RuntimeError, match=r"'h' .* would run it only once"):
+            recorded(f, w)
+        return
+    assert recorded(f, w) == [2, 2, 2]
+    assert jarp.trace.capture(f)(w)[1]["h"].tolist() == [2, 2, 2]
+    run = TestInjectInsideATrace.patched(f, [5.0])
+    assert run(w) == jax.jit(run)(w) == (40, 20 if constant else 60)
+
+
 class TestInjectInsideATrace:
     @staticmethod
     def patched(f, values):
@@ -427,17 +462,6 @@ def test_a_runtime_error_leaves_nothing_behind():
 class TestLimits:
     """Behaviour that JAX leaves no way to change. The limits page states each."""
 
-    def test_grad_of_scan_hoists_a_loop_invariant_checkpoint(self):
-        def f(w):
-            return jax.lax.scan(lambda c, _: (c * mark(w), None), 1.0, length=3)[0]
-
-        assert recorded(f, 2.0) == [2, 2, 2]
-        assert recorded(jax.grad(f), 2.0) == [2]
-        with inject(values={"h": [5.0]}):
-            assert f(2.0) == 5 * 2 * 2
-        with inject(values={"h": [5.0]}):
-            assert jax.value_and_grad(f)(2.0)[0] == 5 * 5 * 5
-
     def test_a_batched_cond_runs_both_branches(self):
         f = jax.vmap(lambda x: jax.lax.cond(x > 0, mark, lambda x: mark(-x), x))
         assert sorted(recorded(f, jnp.array([-1, 2]))) == [-2, -1, 1, 2]
@@ -447,13 +471,6 @@ class TestLimits:
             lambda x: jax.lax.while_loop(lambda c: c < 2, lambda c: mark(c) + 1, x)
         )
         assert recorded(f, jnp.array([0, 2])) == [0, 2, 1, 2]
-
-    def test_a_batched_jax_while_miscounts_with_a_checkpoint_in_its_condition(self):
-        f = jax.vmap(
-            lambda x: jax.lax.while_loop(lambda c: mark(c) < 2, lambda c: c + 1, x)
-        )
-        with collect():
-            assert f(jnp.arange(2)).tolist() == [2, 3]
 
     def test_grad_of_remat_runs_a_while_loop_twice(self):
         @jax.checkpoint

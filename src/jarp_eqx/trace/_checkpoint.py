@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from jarp_eqx._text import described
-from jarp_eqx._tracing import Mode, Watch, checkpoint_mode, is_tracing
+from jarp_eqx._tracing import Mode, Watch, checkpoint_mode, is_tracing, staged_for
 from jarp_eqx.trace._blocks import block
 from jarp_eqx.trace._host import Call, Collector, injectors, listening
 from jarp_eqx.trace._injector import Injector
@@ -46,11 +46,14 @@ def _replace(site: Site, arrays: list[Array], answer: Sequence[Array]) -> list[A
     return list(map(wrap_key, chosen, site.types))
 
 
-def _call_host(call: Call, arrays: list[Array]) -> list[Array]:
+def _call_host(
+    site: Site, arrays: list[Array], slot: int, *, answers: bool, records: bool
+) -> list[Array]:
     from jarp_eqx.trace._checkpoint_primitive import checkpoint_p
 
+    call = Call(site, slot, answers, records, staged_for() == "while_cond")
     answer = checkpoint_p.bind(*map(unwrap_key, arrays), call=call, batch=())
-    return _replace(call.site, arrays, answer) if call.answers else arrays
+    return _replace(site, arrays, answer) if answers else arrays
 
 
 def _with_injected_metadata(
@@ -127,11 +130,11 @@ def checkpoint(value: _T, *, key: Hashable, collection: Hashable = None) -> _T:
     arrays = given
     if watches:
         if slot is not None and injects:
-            arrays = _call_host(Call(site, slot, answers=True, records=False), arrays)
+            arrays = _call_host(site, arrays, slot, answers=True, records=False)
         arrays = _leave_marks(site, watches, arrays)
     if slot is not None:
         answers = injects and not watches
-        arrays = _call_host(Call(site, slot, answers, records=True), arrays)
+        arrays = _call_host(site, arrays, slot, answers=answers, records=True)
     return cast(_T, value if stays or arrays is given else site.skeleton.fill(arrays))
 
 

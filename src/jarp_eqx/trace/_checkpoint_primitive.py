@@ -15,7 +15,14 @@ from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
 from jarp_eqx.trace._host import Call, settle, visit
-from jarp_eqx.trace._rules_primitive import ORDERED, Axis, batch_in_front, zero_tangents
+from jarp_eqx.trace._rules_primitive import (
+    NO_BATCHED_BRANCH,
+    ORDERED,
+    Axis,
+    batch_in_front,
+    keep_in_loops,
+    zero_tangents,
+)
 
 checkpoint_p = Primitive("jarp_checkpoint")
 checkpoint_p.multiple_results = True
@@ -48,7 +55,9 @@ def _abstract(
     *avals: jax.core.ShapedArray, call: Call, batch: tuple[int, ...]
 ) -> tuple[list[jax.core.ShapedArray], set[Effect]]:
     results = [jax.core.ShapedArray(batch, np.dtype(bool)), *avals]
-    return results if call.answers else [], {ORDERED}
+    # JAX miscounts a batched `while_loop` whose condition has an ordered effect.
+    effects = {ORDERED, NO_BATCHED_BRANCH} if call.in_condition else {ORDERED}
+    return results if call.answers else [], effects
 
 
 def _lower(
@@ -94,3 +103,4 @@ ad.primitive_jvps[checkpoint_p] = lambda primals, _, **params: zero_tangents(
 # A solver transposes its linear operator; the transpose is no run of the checkpoint.
 ad.primitive_transposes[checkpoint_p] = lambda _, *arrays, **__: [None] * len(arrays)
 batching.fancy_primitive_batchers[checkpoint_p] = _batch
+keep_in_loops(checkpoint_p, lambda params: params["call"].site)

@@ -24,6 +24,7 @@ class Call(NamedTuple):
     slot: int
     answers: bool  # whether `inject` blocks may replace the value
     records: bool  # whether `collect` blocks get it
+    in_condition: bool  # whether it is in the condition of a `while_loop`
 
 
 class Collector:
@@ -63,6 +64,19 @@ class Collector:
 _slots: dict[int, list[Collector | Injector]] = {}
 _lock = threading.Lock()
 
+# JAX's refusals of a checkpoint's effects, and what they mean.
+_REFUSALS = {
+    r".*more than 1 device.*OrderedDebug": (
+        "collect and inject call the host in order, which JAX cannot do from a program "
+        "on several devices. Use trace.capture or trace.patch, which keep shardings."
+    ),
+    r"Unordered IO effects not supported in while_loop": (
+        "A batched jax.lax.while_loop cannot call the host from its condition, as a "
+        "checkpoint there does inside collect or inject. Use jarp.while_loop, or move "
+        "the checkpoint into the body."
+    ),
+}
+
 
 @contextlib.contextmanager
 def listening(listener: Collector | Injector) -> Iterator[None]:
@@ -80,13 +94,10 @@ def listening(listener: Collector | Injector) -> Iterator[None]:
     try:
         with checkpoint_mode(outer._replace(slot=slot, injects=injects)):
             yield
-    except ValueError as error:
-        if re.search(r"more than 1 device.*OrderedDebug", str(error)):
-            raise ValueError(
-                "collect and inject call the host in order, which JAX cannot do from a "
-                "program on several devices. Use trace.capture or trace.patch, which "
-                "keep shardings."
-            ) from error
+    except Exception as error:
+        for pattern, message in _REFUSALS.items():
+            if re.match(pattern, str(error)):
+                raise ValueError(message) from error
         raise
     finally:
         try:

@@ -16,6 +16,7 @@ from jarp_eqx.trace._rules_primitive import (
     UNORDERED,
     Axis,
     batch_in_front,
+    keep_in_loops,
     zero_tangents,
 )
 from jarp_eqx.trace._site import Mark, out_of_reach
@@ -82,3 +83,4 @@ mlir.register_lowering(mark_p, mlir.lower_fun(_left_in, multiple_results=True))
 ad.primitive_jvps[mark_p] = _jvp
 ad.primitive_transposes[mark_p] = _transpose
 batching.fancy_primitive_batchers[mark_p] = _batch
+keep_in_loops(mark_p, lambda params: params["mark"].site)
