@@ -209,6 +209,9 @@ class TestValues:
     def test_weak_and_strong_values_share_a_key(self):
         assert capture(lambda: mark(1.0) + mark(X[1]))()[1]["h"].tolist() == [1, 2]
 
+    def test_a_constant_result_is_a_jax_array(self):
+        assert isinstance(capture(jax.grad(mark))(2.0)[0], jax.Array)
+
     def test_a_scan_of_no_steps(self):
         def f(x):
             return scanned(x, weights=WEIGHTS[:0])
@@ -277,6 +280,9 @@ class TestVmap:
         first = patch(f, {"h": lambda h, n: jnp.where(n == 0, X, h)})
         assert first(X) == 14
 
+    def test_jacfwd_has_a_vmap_in_it(self):
+        assert_same(capture(jax.jacfwd(mark))(X)[1]["h"], jnp.tile(X, (1, 3, 1)))
+
     def test_capture_leaves_such_a_value_unbatched(self):
         f = jax.vmap(lambda x: mark(X[1]), out_axes=None)
         assert_same(capture(f)(X), (X[1], {"h": jnp.full((1, 3), 2.0)}))
@@ -341,6 +347,10 @@ class TestDerivatives:
         assert patch(f, {"h": lambda h, n: 3 * h})(0.0, 2.0) == 6
 
 
+def first_is_x(h, n):
+    return X if n == 0 else h
+
+
 class TestNesting:
     def test_in_each_other(self):
         def shift(h, n):
@@ -371,9 +381,6 @@ class TestNesting:
 
     @JITS
     def test_in_blocks(self, jit):
-        def first_is_x(h, n):
-            return X if n == 0 else h
-
         with collect() as got:
             jit(patch(scanned, {"h": scale}))(X)
         close(np.stack(got["h"]), by_hand(X, scale)[1])
@@ -388,11 +395,18 @@ class TestNesting:
             with inject(values={"h": [X]}):
                 return scanned(x)
 
-        def first_is_x(h, n):
-            return X if n == 0 else h
-
         close(capture(f)(X)[1]["h"], by_hand(X, first_is_x)[1])
         close(trace.grad(f)(X)["h"], gradients_by_hand(X, first_is_x))
+
+    def test_in_an_inject_block_inside_a_trace(self):
+        @jax.jit
+        def f(x):
+            with inject(values={"h": [X]}):
+                return capture(trace.grad(scanned))(x)
+
+        gradients, values = f(-X)
+        close(values["h"], by_hand(-X, first_is_x)[1])
+        close(gradients["h"], gradients_by_hand(-X, first_is_x))
 
     def test_with_jit_disabled(self):
         with jax.disable_jit():
@@ -421,12 +435,14 @@ class TestCompilation:
             assert f(X[0]) == 1 / (X[0] * factor)
 
     def test_nothing_is_kept_alive(self):
-        x, closed_over = X + 1, X + 2
-        alive = [weakref.ref(x), weakref.ref(closed_over)]
-        patch(jax.jit(scanned), {"h": lambda h, n, y=closed_over: h + y})(x)
-        del x, closed_over
+        def run(x, in_function, in_edit):
+            f = jax.jit(lambda x: scanned(x * in_function))
+            patch(f, {"h": lambda h, n: h + in_edit})(x)
+            return list(map(weakref.ref, (x, in_function, in_edit)))
+
+        alive = run(X + 1, X + 2, X + 3)
         gc.collect()
-        assert [ref() for ref in alive] == [None, None]
+        assert [ref() for ref in alive] == [None] * 3
 
     def test_other_checkpoints_and_composites_are_left_as_they_are(self):
         other = jarp.composite(lambda x: checkpoint(-x, key="other"), name="test.other")
@@ -593,6 +609,15 @@ class TestBadInput:
         with pytest.raises(ValueError, match=f"checkpoint 'h' differ.*{message}"):
             transform(lambda: (mark({"x": X, "m": 1}), later()), "h")()
 
+    def test_a_function_that_cannot_be_traced(self, transform):
+        def positive(x):
+            return mark(x) if x > 0 else x
+
+        with pytest.raises(
+            TypeError, match=r"(?s)function positive at.*trace\.collect"
+        ):
+            transform(positive, "h")(X[0])
+
     def test_no_function(self, transform):
         with pytest.raises(TypeError, match="takes a function first, got 'h'"):
             transform("h", "h")
@@ -616,6 +641,11 @@ def test_an_edit_that_changes_the_form(edit, message):
         pytest.raises((TypeError, ValueError), match=f"edit for 'h'.*{message}"),
     ):
         f()
+
+
+def test_an_edit_that_needs_a_concrete_count():
+    with pytest.raises(TypeError, match=r"(?s)edit for 'h'.*jnp\.where"):
+        patch(mark, {"h": lambda h, n: [h][n]})(X)
 
 
 def test_bad_arguments():

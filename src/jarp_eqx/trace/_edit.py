@@ -67,7 +67,14 @@ def trace_edit(
         return list(map(wrap_key, fitted, site.types))
 
     types = [jax.ShapeDtypeStruct((), jnp.int32), *avals]
-    traced = jax.make_jaxpr(on_arrays)(*types)
+    try:
+        traced = jax.make_jaxpr(on_arrays)(*types)
+    except jax.errors.JAXTypeError as error:
+        error.add_note(
+            f"The edit for {site.key!r} gets a traced value and a traced `n`. Choose "
+            "with jnp.where(n == 1, new, value), and index only JAX arrays with `n`."
+        )
+        raise
     closed_over = list(traced.consts)
 
     def on_all(consts: list[Array], *operands: Array) -> list[Array]:

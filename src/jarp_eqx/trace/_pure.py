@@ -43,7 +43,7 @@ def _transform(
         from jarp_eqx.trace._traced import Traced
 
         watch = Watch.new(tool, collection, keys)
-        return run(Traced(lambda: f(*args, **kwargs), watch))
+        return run(Traced(functools.partial(f, *args, **kwargs), watch))
 
     return functools.update_wrapper(transformed, f, updated=())
 

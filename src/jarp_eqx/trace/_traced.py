@@ -1,8 +1,9 @@
 """One call of a function, traced with marks. This uses JAX's less stable interfaces."""
 
 import dataclasses
+import functools
 import re
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import jax
 import jax.core
@@ -29,7 +30,7 @@ class Traced:
         counts: For each key, how often it is met.
     """
 
-    def __init__(self, call: Callable[[], PyTree], watch: Watch) -> None:
+    def __init__(self, call: functools.partial[PyTree], watch: Watch) -> None:
         self._watch = watch
         self._jaxpr, self._result = _trace(call, watch)
         self.sites: dict[Hashable, Site] = {}
@@ -63,7 +64,7 @@ class Traced:
         """Give the call's result, and the outputs of `visit`."""
         job = Job(self._watch, visit, data)
         results, outputs = evaluate(self._jaxpr, job, inputs, ())
-        return self._result.fill(results), outputs
+        return self._result.fill(list(map(_as_jax, results))), outputs
 
     def zeros(self) -> Rows:
         """A zero for each element of each value. One with no gradient is a `False`."""
@@ -76,6 +77,11 @@ class Traced:
         return {key: site.skeleton.fill(rows[key]) for key, site in self.sites.items()}
 
 
+def _as_jax(array: Array) -> Array:
+    """A program holds its constants in a type that is no `jax.Array`."""
+    return array if array.dtype == jax.dtypes.float0 else jnp.asarray(array)
+
+
 def _zeros(count: int, aval: jax.core.ShapedArray) -> Array:
     if jnp.issubdtype(aval.dtype, jnp.inexact):
         # JAX's type holds the sharding, which the gradient takes on.
@@ -83,7 +89,7 @@ def _zeros(count: int, aval: jax.core.ShapedArray) -> Array:
     return jnp.zeros((count, *aval.shape), bool)
 
 
-def _trace(call: Callable[[], PyTree], watch: Watch) -> tuple[Jaxpr, Skeleton]:
+def _trace(call: functools.partial[PyTree], watch: Watch) -> tuple[Jaxpr, Skeleton]:
     skeletons = []
 
     def on_arrays() -> Sequence[Array]:
@@ -91,10 +97,17 @@ def _trace(call: Callable[[], PyTree], watch: Watch) -> tuple[Jaxpr, Skeleton]:
         skeletons.append(static.skeleton)
         return arrays
 
+    functools.update_wrapper(on_arrays, call.func, updated=())  # JAX's errors name it
     mode = checkpoint_mode.value
     try:
         with checkpoint_mode(mode._replace(watches=(*mode.watches, watch))):
             return jax.make_jaxpr(on_arrays)(), skeletons.pop()
+    except jax.errors.JAXTypeError as error:
+        error.add_note(
+            f"trace.{watch.tool} traces its function, as jit does. For code that needs "
+            "concrete values, use the blocks trace.collect and trace.inject."
+        )
+        raise
     except Exception as error:
         # That is how JAX refuses to batch a mark's effect.
         found = re.match(
@@ -114,7 +127,7 @@ def _listed(keys: Iterable[Hashable]) -> str:
 
 
 def _never_met(
-    missing: Iterable[Hashable], call: Callable[[], PyTree], watch: Watch
+    missing: Iterable[Hashable], call: functools.partial[PyTree], watch: Watch
 ) -> ValueError:
     # Checkpoints that were not asked for left no mark, so it takes another trace.
     everything = Watch.new("keys", ..., None)
