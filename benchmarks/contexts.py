@@ -1,4 +1,4 @@
-"""The cost of checkpoints, with no block active and with one."""
+"""The cost of checkpoints, with nothing active, in a block, and captured."""
 
 import gc
 import sys
@@ -61,3 +61,28 @@ def many_blocks():
         ("Python allocations", "programs"), later, before, strict=True
     ):
         report(f"{name} after 1,000 blocks", a, "before them", b, 1.01, "{:,}".format)
+
+
+def capturing():
+    def model(weights, x, mark):
+        def layer(x, weight):
+            hidden = mark(jnp.tanh(weight @ x))
+            return x + hidden, hidden
+
+        return jax.vmap(lambda x: jax.lax.scan(layer, x, weights), out_axes=(0, 1))(x)
+
+    def marked(weights, x):
+        return model(weights, x, lambda h: trace.checkpoint(h, key="h"))[0]
+
+    ours = jax.jit(trace.capture(marked, "h"))
+    by_hand = jax.jit(lambda weights, x: model(weights, x, lambda h: h))
+    keys = jax.random.split(jax.random.key(0))
+    weights = jax.random.normal(keys[0], (3, 128, 128)) / 12
+    x = jax.random.normal(keys[1], (256, 128))
+    assert jnp.allclose(ours(weights, x)[1]["h"], by_hand(weights, x)[1], atol=1e-5)
+    contenders = {
+        "ours": lambda: ours(weights, x),
+        "a model that returns them": lambda: by_hand(weights, x),
+    }
+    case = "`capture`, 3 scanned layers, batch 256"
+    compare(case, contenders, {"a model that returns them": 1.2})
