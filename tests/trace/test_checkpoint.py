@@ -472,6 +472,15 @@ class TestLimits:
         )
         assert recorded(f, jnp.array([0, 2])) == [0, 2, 1, 2]
 
+    def test_a_batched_jax_while_miscounts_with_a_jitted_checkpoint_in_its_test(self):
+        def f(x):
+            return jax.lax.while_loop(
+                lambda c: jax.jit(mark)(c) < 2, lambda c: c + 1, x
+            )
+
+        with collect():
+            assert jax.vmap(f)(jnp.arange(2)).tolist() == [2, 3]
+
     def test_grad_of_remat_runs_a_while_loop_twice(self):
         @jax.checkpoint
         def f(x):

@@ -270,10 +270,18 @@ class TestVmap:
         assert_same(jax.vmap(patch(mark, {"h": edit}))(WEIGHTS[0]), WEIGHTS[0, :, ::-1])
         assert shapes == [(3, 3), (3,)]
 
-    @JITS
-    def test_a_value_that_is_not_batched_gets_the_axis_too(self, jit):
+    @pytest.mark.parametrize(
+        "wrap",
+        [
+            lambda f: f,
+            jax.jit,
+            jax.checkpoint,
+            lambda f: lambda x: jax.lax.map(f, x[None])[0],
+        ],
+    )
+    def test_a_value_that_is_not_batched_gets_the_axis_too(self, wrap):
         def f(xs):
-            return jax.vmap(lambda x: mark(jit(mark)(X[1]) * x))(xs).sum()
+            return jax.vmap(lambda x: mark(wrap(mark)(X[1]) * x))(xs).sum()
 
         assert capture(f)(X)[1]["h"].tolist() == [[2, 2, 2], [2, 4, 6]]
         assert trace.grad(f)(X)["h"].tolist() == [[1, 2, 3], [1, 1, 1]]
@@ -653,7 +661,8 @@ def test_bad_arguments():
         capture(mark, ["h"])
     with pytest.raises(TypeError, match="dict of edits"):
         patch(mark, scale)
-    with pytest.raises(TypeError, match=r"edit for 'h' must be a function.*lambda"):
-        patch(mark, {"h": X})
+    for edit in (X, lambda h: h):
+        with pytest.raises(TypeError, match=r"edit for 'h' must be a function.*lambda"):
+            patch(mark, edits={"h": edit})
     with pytest.raises(TypeError, match=r"floating-point scalar, got float32\[3\]"):
         trace.grad(mark)(X)

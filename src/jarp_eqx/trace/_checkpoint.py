@@ -139,7 +139,7 @@ def checkpoint(value: _T, *, key: Hashable, collection: Hashable = None) -> _T:
 
 
 @block
-def collect(collection: Hashable = None) -> Iterator[dict[Any, list[PyTree]]]:
+def collect(collection: Hashable = None) -> Iterator[dict[Hashable, list[PyTree]]]:
     """Record the checkpoints that run inside the block, in compiled code too.
 
     Args:

@@ -1,6 +1,7 @@
 """`capture`, `patch` and `grad`: pure transforms that act at checkpoints."""
 
 import functools
+import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
@@ -10,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PyTree
 
-from jarp_eqx._text import described
+from jarp_eqx._text import described, short
 from jarp_eqx._tracing import Tool, Watch
 from jarp_eqx.trace._checkpoint import require_hashable
 from jarp_eqx.trace._site import Mark, choose
@@ -56,7 +57,7 @@ def _record(
 
 def capture(
     f: Callable[_P, _R], /, *keys: Hashable, collection: Hashable = None
-) -> Callable[_P, tuple[_R, dict[Any, PyTree]]]:
+) -> Callable[_P, tuple[_R, dict[Hashable, PyTree]]]:
     """Make a function that returns the values at checkpoints beside `f`'s result.
 
     Args:
@@ -98,10 +99,20 @@ def _edit(
     return [choose(True, new, jax.lax.stop_gradient(old)) for new, old in pairs], ()
 
 
+def _takes_two(edit: Callable[..., object]) -> bool:
+    try:
+        inspect.signature(edit).bind("value", "n")
+    except TypeError:
+        return False
+    except ValueError:  # Python cannot tell
+        pass
+    return True
+
+
 def patch(
     f: Callable[_P, _R],
-    edits: Mapping[Any, Callable[[PyTree, Array], PyTree]],
     /,
+    edits: Mapping[Any, Callable[[PyTree, Array], PyTree]],
     *,
     collection: Hashable = None,
 ) -> Callable[_P, _R]:
@@ -129,10 +140,10 @@ def patch(
         raise TypeError(f"patch takes a dict of edits by key, got {described(edits)}.")
     edits = dict(edits)
     for key, edit in edits.items():
-        if not callable(edit):
+        if not _takes_two(edit):
             raise TypeError(
-                f"patch: the edit for {key!r} must be a function, got "
-                f"{described(edit)}. For a fixed value, write `lambda value, n: new`."
+                f"patch: the edit for {key!r} must be a function of two arguments, "
+                f"got {short(edit)}. Write `lambda value, n: new`."
             )
 
     def run(traced: "Traced") -> _R:
@@ -154,7 +165,7 @@ def _add(_: None, mark: Mark, arrays: _Arrays, row: _Arrays) -> tuple[_Arrays, _
 
 def grad(
     f: Callable[_P, ArrayLike], /, *keys: Hashable, collection: Hashable = None
-) -> Callable[_P, dict[Any, PyTree]]:
+) -> Callable[_P, dict[Hashable, PyTree]]:
     """Make a function that returns the gradients of `f` at its checkpoints.
 
     Args:
@@ -184,7 +195,7 @@ def grad(
             ):
                 raise TypeError(
                     "grad needs a function that returns one floating-point scalar, got "
-                    f"{described(result)}. Return a loss, a sum or one element."
+                    f"{short(result)}. Return a loss, a sum or one element."
                 )
             return result
 

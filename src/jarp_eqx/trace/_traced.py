@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import re
 from collections.abc import Hashable, Iterable, Sequence
+from typing import cast
 
 import jax
 import jax.core
@@ -49,9 +50,8 @@ class Traced:
         site = dataclasses.replace(site, types=list(map(abstract, avals)))
         first = self.sites.setdefault(site.key, site)
         self.avals.setdefault(site.key, avals)
-        for difference in differences(
-            *(s.skeleton.fill(s.types) for s in (first, site))
-        ):
+        forms = first.skeleton.fill(first.types), site.skeleton.fill(site.types)
+        if difference := next(differences(*forms), None):
             raise ValueError(
                 f"{self._watch.tool}: the values of checkpoint {site.key!r} differ in "
                 f"form (first vs later, with any vmap axes): {difference}. Give each "
@@ -101,7 +101,8 @@ def _trace(call: functools.partial[PyTree], watch: Watch) -> tuple[Jaxpr, Skelet
     mode = checkpoint_mode.value
     try:
         with checkpoint_mode(mode._replace(watches=(*mode.watches, watch))):
-            return jax.make_jaxpr(on_arrays)(), skeletons.pop()
+            # JAX 0.10 has a second class for a program with its constants.
+            return cast(Jaxpr, jax.make_jaxpr(on_arrays)()), skeletons.pop()
     except jax.errors.JAXTypeError as error:
         error.add_note(
             f"trace.{watch.tool} traces its function, as jit does. For code that needs "
