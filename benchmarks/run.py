@@ -27,7 +27,12 @@ GROUPS = {
         control_flow.large_carries,
         control_flow.first_true_index,
     ],
-    "trace": [contexts.inactive, contexts.collecting, contexts.many_blocks],
+    "trace": [
+        contexts.inactive,
+        contexts.capturing,
+        contexts.collecting,
+        contexts.many_blocks,
+    ],
     "import": [importing],
 }
 

@@ -21,7 +21,9 @@ PUBLIC = {
         state_dict static switch trace tree typed while_loop
     """,
     jarp.lax: "cond first_true_index fori_loop map scan switch while_loop",
-    jarp.trace: "checkpoint collect fold inject memoize override tag tagged",
+    jarp.trace: """
+        capture checkpoint collect fold grad inject memoize override patch tag tagged
+    """,
     jarp.tree: """
         combine describe diff find is_data mask partition select stack take unstack
         where
