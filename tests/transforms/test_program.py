@@ -139,6 +139,17 @@ def total(picky):
     return picky.total
 
 
+def marked_twice(picky):
+    for _ in range(2):
+        picky = jarp.trace.checkpoint(picky, key="p")
+    return picky.total
+
+
+def injected(picky):
+    with jarp.trace.inject(values={"p": [picky]}):
+        return marked_twice(Picky(0 * picky.a, picky.name))
+
+
 @pytest.mark.parametrize(
     "call",
     [
@@ -158,6 +169,11 @@ def total(picky):
         lambda p: jarp.ravel(p)[1].ravel(p).sum(),
         lambda p: jarp.ravel(p)[1].slices["a"].stop,
         lambda p: jarp.ravel(p)[1].broadcast(1.0).sum(),
+        lambda p: jarp.tree.unstack(jarp.tree.stack([p]))[0].total,
+        lambda p: jarp.load_state_dict(p, jarp.state_dict(p)).total,
+        lambda p: jarp.trace.capture(marked_twice)(p)[0],
+        lambda p: jarp.trace.patch(marked_twice, {"p": lambda p, n: p})(p),
+        injected,
     ],
 )
 def test_a_node_is_rebuilt_only_with_its_arrays_or_tracers(call):

@@ -33,7 +33,7 @@ def _site_of(
     arrays, static = partition_with(value, (lambda _: [True]) if is_traced else None)
     arrays = [from_numpy(array, f"checkpoint {key!r}") for array in arrays]
     types = [abstract(jax.typeof(array)) for array in arrays]
-    return Site(key, collection, static.skeleton, types), arrays
+    return Site(key, collection, static, types), arrays
 
 
 def _replace(site: Site, arrays: list[Array], answer: Sequence[Array]) -> list[Array]:

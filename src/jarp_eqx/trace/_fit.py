@@ -1,5 +1,6 @@
 """Check that a value can stand in for a checkpoint's, and give it the same dtypes."""
 
+import operator
 from itertools import compress
 
 import equinox as eqx
@@ -10,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from jarp_eqx.trace._site import Site, unwrap_key
+from jarp_eqx.tree._bridge import key_paths
 from jarp_eqx.tree._data import (
     NUMBERS,
     abstract,
@@ -20,7 +22,7 @@ from jarp_eqx.tree._data import (
 )
 from jarp_eqx.tree._diff import differences
 from jarp_eqx.tree._partition import partition, partition_with
-from jarp_eqx.tree._walk import leaf_paths, shown
+from jarp_eqx.tree._walk import leaf_paths, path_text, shown
 
 
 class Given:
@@ -33,16 +35,19 @@ class Given:
         leaves, self._treedef = flatten(value)
         self._types = [abstract(x) if eqx.is_array(x) else x for x in leaves]
         self._leaves = [_detached(x) if eqx.is_array(x) else x for x in leaves]
-        arrays, static = partition(value)
-        self._form = static.skeleton.fill(list(map(abstract, arrays)))
+        arrays, self._static = partition(value)
+        self._array_types = list(map(abstract, arrays))
 
     def lend_metadata(self, value: PyTree) -> PyTree:
         """Give `value` this one's metadata, unless their arrays are in other places."""
-        if isinstance(value, NUMBERS) and isinstance(self._form, NUMBERS):
+        if partition(value)[1] == self._static:
+            return value
+        form = self._static.skeleton.fill(self._array_types)
+        if isinstance(value, NUMBERS) and isinstance(form, NUMBERS):
             return value  # it is replaced as an array, just as in compiled code
         changed = [
             (left, right)
-            for _, kind, left, right in differences(value, self._form)
+            for _, kind, left, right in differences(value, form)
             if kind in ("structure", "metadata")
             and not (is_shaped(left) and isinstance(right, NUMBERS))
         ]
@@ -50,8 +55,8 @@ class Given:
             return value
         leaves = zip(leaf_paths(value), flatten(value)[0], strict=True)
         arrays = {path: leaf for path, leaf in leaves if eqx.is_array(leaf)}
-        is_array = [path in arrays for path in leaf_paths(self._form)]
-        _, static = partition_with(self._form, lambda _: is_array)
+        is_array = [path in arrays for path in leaf_paths(form)]
+        _, static = partition_with(form, lambda _: is_array)
         return static.skeleton.fill(list(arrays.values()))
 
     def fit(self, site: Site, subject: str) -> list[Array]:
@@ -62,31 +67,35 @@ class Given:
                 abstract(np.asarray(x)) if flag and isinstance(x, NUMBERS) else x
                 for x, flag in zip(types, is_array, strict=True)
             ]
-        expected = site.skeleton.fill(site.types)
-        for difference in differences(expected, self._treedef.unflatten(types)):
-            if difference.kind not in ("dtype", "weak type"):
-                in_metadata = difference.kind == "metadata" and not any(
-                    map(is_shaped, (difference.left, difference.right))
-                )
-                note = (
-                    " Metadata can be replaced only by inject, outside every transform."
-                )
-                raise ValueError(
-                    f"{subject} does not fit the checkpoint (expected vs given): "
-                    f"{difference}.{note if in_metadata else ''}"
-                )
+        shapes = ([x.shape for x in side] for side in (site.types, self._array_types))
+        if self._static != site.static or operator.ne(*shapes):
+            _require_form(site, self._treedef.unflatten(types), subject)
         arrays = []
         positions = compress(range(len(types)), is_array)
         for index, like in zip(positions, site.types, strict=True):
             array = _cast(self._leaves[index], like, types[index])
             if array is None:
+                keys = key_paths(site.skeleton.treedef)[index]
                 raise TypeError(
                     f"{subject} does not fit the checkpoint: "
-                    f"{shown(leaf_paths(expected)[index])} is {like.dtype}, which "
+                    f"{shown(path_text(keys))} is {like.dtype}, which "
                     f"cannot hold the given {types[index].dtype} value."
                 )
             arrays.append(array)
         return arrays
+
+
+def _require_form(site: Site, given: PyTree, subject: str) -> None:
+    for difference in differences(site.skeleton.fill(site.types), given):
+        if difference.kind not in ("dtype", "weak type"):
+            in_metadata = difference.kind == "metadata" and not any(
+                map(is_shaped, (difference.left, difference.right))
+            )
+            note = " Metadata can be replaced only by inject, outside every transform."
+            raise ValueError(
+                f"{subject} does not fit the checkpoint (expected vs given): "
+                f"{difference}.{note if in_metadata else ''}"
+            )
 
 
 def _detached(array: Array) -> Array | np.ndarray:

@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike
 
 from jarp_eqx._tracing import Watch
 from jarp_eqx.tree._data import is_key
+from jarp_eqx.tree._partition import Static
 from jarp_eqx.tree._skeleton import Skeleton
 
 
@@ -22,8 +23,12 @@ class Site:
 
     key: Hashable
     collection: Hashable
-    skeleton: Skeleton
+    static: Static
     types: Sequence[jax.ShapeDtypeStruct]
+
+    @property
+    def skeleton(self) -> Skeleton:
+        return self.static.skeleton
 
     def __repr__(self) -> str:
         return repr(self.key)

@@ -17,7 +17,7 @@ from jarp_eqx._tracing import Watch, checkpoint_mode
 from jarp_eqx.trace._evaluator import Job, Rows, Visit, counts, evaluate, marks
 from jarp_eqx.trace._site import WAYS_OUT, Site, out_of_reach
 from jarp_eqx.tree._data import abstract
-from jarp_eqx.tree._diff import differences
+from jarp_eqx.tree._diff import diff
 from jarp_eqx.tree._partition import partition
 from jarp_eqx.tree._skeleton import Skeleton
 
@@ -50,12 +50,16 @@ class Traced:
         site = dataclasses.replace(site, types=list(map(abstract, avals)))
         first = self.sites.setdefault(site.key, site)
         self.avals.setdefault(site.key, avals)
-        forms = first.skeleton.fill(first.types), site.skeleton.fill(site.types)
-        if difference := next(differences(*forms), None):
+        if (first.static, first.types) == (site.static, site.types):
+            return
+        if difference := first.skeleton.inspect(
+            first.types,
+            lambda a: site.skeleton.inspect(site.types, lambda b: diff(a, b)),
+        ):
             raise ValueError(
                 f"{self._watch.tool}: the values of checkpoint {site.key!r} differ in "
-                f"form (first vs later, with any vmap axes): {difference}. Give each "
-                "form its own key."
+                f"form (first vs later, with any vmap axes): {difference[0]}. Give "
+                "each form its own key."
             )
 
     def run(
