@@ -51,6 +51,18 @@ class Rod(jarp.Module):
     x: Float[Array, " n"] = jarp.array()
 
 
+class Mass(jarp.Module):
+    x: Array = jarp.array(bounds=(0, None), trainable=False)
+
+    @jarp.derived
+    def total(self) -> Array:
+        return self.x.sum()
+
+
+assert_type(jarp.ravel(Mass(jnp.ones(1)))[1].unravel([1.0]), Mass)
+assert_type(Mass(jnp.ones(1)).total, Array)
+
+
 class Bare(eqx.Module):
     x: Array = jarp.array()
 
@@ -75,7 +87,7 @@ assert_type(model.apply(x), Array)
 assert_type(loss.lower(model, x).as_text(), str)
 assert_type(jarp.replace(Spring(x, 2), size=3), Spring)
 assert_type(jarp.fori_loop(0, Config(2).steps, lambda i, m: m, model), Model)
-assert_type(jarp.ravel(Point(x=x)), tuple[jax.Array, jarp.Structure])
+assert_type(jarp.ravel(Point(x=x)), tuple[jax.Array, jarp.Structure[Point]])
 with jarp.options(fallback="raise"), jarp.trace.collect() as got:
     assert_type(jarp.trace.checkpoint(model, key="m"), Model)
 print(got["m"])

@@ -85,6 +85,19 @@ def test_format_1_functions_and_static_halves_open():
     assert loaded["static"] == jarp.tree.partition(tree)[1]
 
 
+def bounded_structure():
+    tree = {"decay": models.Decay(offset=3.0), "x": jnp.arange(3.0)}
+    return jarp.ravel(tree, select={"decay": True, "x": np.arange(3) > 0})[1]
+
+
+def test_format_2_opens():
+    loaded = pickle.loads((STORED / "format_2.pickle").read_bytes())
+    assert loaded == bounded_structure()
+    assert loaded.upper.tolist() == [np.inf, 1, np.inf, np.inf]
+    tree = loaded.unravel([1, 0.5, 8, 9])
+    assert (tree["x"].tolist(), tree["decay"].offset) == ([0, 8, 9], 3)
+
+
 def test_a_later_format_is_refused():
     with pytest.raises(ValueError, match="Upgrade jarp-eqx"):
         _structure.load(3)
