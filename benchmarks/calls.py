@@ -11,7 +11,7 @@ from timing import compare
 import jarp_eqx as jarp
 
 
-def _jit_case(case, fn, args, equinox_target=None):
+def _jit_case(case, fn, args):
     arrays, static = jarp.tree.partition(args)
     bare = jax.jit(
         lambda *xs: jarp.tree.partition(fn(*jarp.tree.combine(xs, static)))[0]
@@ -23,7 +23,7 @@ def _jit_case(case, fn, args, equinox_target=None):
         "`eqx.filter_jit`": lambda: equinox(*args),
         "`jax.jit`, arrays alone": lambda: bare(*arrays),
     }
-    compare(case, contenders, {"liblaf-jarp": 1, "`eqx.filter_jit`": equinox_target})
+    compare(case, contenders)
 
 
 def _alternating_case(model, x):
@@ -33,12 +33,12 @@ def _alternating_case(model, x):
 
     libraries = {"ours": jarp, "liblaf-jarp": liblaf.jarp, "`eqx.filter_jit`": eqx}
     contenders = {name: both(library) for name, library in libraries.items()}
-    compare("`filter_jit`, the MLP in two modes by turns", contenders, {})
+    compare("`filter_jit`, the MLP in two modes by turns", contenders)
 
 
 def filter_jit():
     x = jnp.ones(4)
-    _jit_case("`filter_jit`, an array and a string", lambda x, _: x + 1, (x, "a"), 0.4)
+    _jit_case("`filter_jit`, an array and a string", lambda x, _: x + 1, (x, "a"))
     mlp = eqx.nn.MLP(4, 4, 4, 19, key=jax.random.key(0))
     _jit_case("`filter_jit`, 20-layer MLP", lambda model, x: model(x), (mlp, x))
     _alternating_case(mlp, x)
@@ -111,10 +111,8 @@ def classes():
             "ours": lambda: _flatten_and_back(marked),
             "`eqx.Module`": lambda: _flatten_and_back(plain),
         },
-        {"`eqx.Module`": 1.25},
     )
     compare(
         "checked construction",
         {"ours": lambda: Marked(*args), "`jaxtyped` module": lambda: Jaxtyped(*args)},
-        {"`jaxtyped` module": 1},
     )

@@ -23,7 +23,7 @@ def _layers(mark):
 def inactive():
     x, marked, plain = jnp.ones(4), _layers(trace.checkpoint), _layers(lambda x, key: x)
     contenders = {"ours": lambda: marked(x), "no checkpoints": lambda: plain(x)}
-    compare("10 checkpoints, no block", contenders, {"no checkpoints": 1.05})
+    compare("10 checkpoints, no block", contenders)
 
 
 def collecting():
@@ -40,7 +40,7 @@ def collecting():
         return run
 
     times = warm({length: collect(length) for length in (1000, 10_000)}, rounds=21)
-    report("`collect`, 10,000 steps", times[10_000], "1,000 steps", times[1000], 12)
+    report("`collect`, 10,000 steps", times[10_000], "1,000 steps", times[1000])
 
 
 def many_blocks():
@@ -60,7 +60,7 @@ def many_blocks():
     for name, a, b in zip(
         ("Python allocations", "programs"), later, before, strict=True
     ):
-        report(f"{name} after 1,000 blocks", a, "before them", b, 1.01, "{:,}".format)
+        report(f"{name} after 1,000 blocks", a, "before them", b, "{:,}".format)
 
 
 def capturing():
@@ -85,4 +85,4 @@ def capturing():
         "a model that returns them": lambda: by_hand(weights, x),
     }
     case = "`capture`, 3 scanned layers, batch 256"
-    compare(case, contenders, {"a model that returns them": 1.2})
+    compare(case, contenders)

@@ -40,7 +40,7 @@ def eager_calls():
             "ours": lambda f=ours, args=args: f(*args),
             "`jax.lax`": lambda f=theirs, args=args: f(*args),
         }
-        compare(f"`{name}`, outside jit", contenders, {"`jax.lax`": 1.5})
+        compare(f"`{name}`, outside jit", contenders)
 
 
 def large_carries():
@@ -70,4 +70,4 @@ def first_true_index():
         )
         for module in ("jarp_eqx", "liblaf.jarp")
     )
-    report("first `first_true_index`, 800 conditions", ours, "liblaf-jarp", peer, 0.5)
+    report("first `first_true_index`, 800 conditions", ours, "liblaf-jarp", peer)

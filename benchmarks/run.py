@@ -9,6 +9,7 @@ import contexts
 import control_flow
 import flat
 import jax
+import paths
 from timing import HEADER, cold, report
 
 
@@ -16,12 +17,13 @@ def importing():
     dependencies = "import beartype, equinox, jax, jaxtyping, numpy, optree"
     pairs = [cold("", "import jarp_eqx") + cold("", dependencies) for _ in range(11)]
     ours, theirs = map(statistics.median, zip(*pairs, strict=True))
-    report("`import jarp_eqx`", ours, "its dependencies", theirs, 1.15)
+    report("`import jarp_eqx`", ours, "its dependencies", theirs)
 
 
 GROUPS = {
     "calls": [calls.filter_jit, calls.donation, calls.classes],
     "ravel": [flat.warm_calls, flat.many_leaves],
+    "paths": [paths.by_path, paths.batches],
     "lax": [
         control_flow.eager_calls,
         control_flow.large_carries,

@@ -1,4 +1,4 @@
-"""Time contenders side by side, and report each as a ratio with its target."""
+"""Time contenders side by side, and report each as a ratio."""
 
 import os
 import statistics
@@ -56,23 +56,17 @@ def _duration(seconds):
             return f"{seconds / size:.3g} {unit}"
 
 
-HEADER = (
-    "| Case | Ours | Against | Theirs | Ratio | Target |\n|---|--:|---|--:|--:|---|"
-)
+HEADER = "| Case | Ours | Against | Theirs | Ratio |\n|---|--:|---|--:|--:|"
 
 
-def report(case, ours, against, theirs, target=None, show=_duration):
-    ratio = ours / theirs
-    verdict = (
-        "" if target is None else f"{target}, {'met' if ratio <= target else 'MISSED'}"
-    )
-    row = (case, show(ours), against, show(theirs), f"{ratio:.3g}", verdict)
+def report(case, ours, against, theirs, show=_duration):
+    row = (case, show(ours), against, show(theirs), f"{ours / theirs:.3g}")
     print("| " + " | ".join(row) + " |", flush=True)
 
 
-def compare(case, contenders, targets=None):
+def compare(case, contenders):
     """Report `contenders["ours"]` against each of the others."""
     times = warm(contenders)
     ours = times.pop("ours")
     for name, theirs in times.items():
-        report(case, ours, name, theirs, (targets or {}).get(name))
+        report(case, ours, name, theirs)

@@ -1,0 +1,52 @@
+"""How the functions that work by path, and those on batches, grow with a tree."""
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+from timing import report, warm
+
+import jarp_eqx as jarp
+
+
+class Layer(jarp.Module):
+    weight: Float[Array, " n"] = jarp.array()
+    bias: Float[Array, " n"] = jarp.array()
+    heads: int = jarp.static(default=2)
+
+
+def _layers(count):
+    return [Layer(x, x) for x in jax.device_put(list(np.ones((count, 2), "f4")))]
+
+
+def _growth(case, prepare, small, large, unit):
+    times = warm({n: prepare(n) for n in (small, large)}, 15, seconds_per_round=0.1)
+    report(f"{case}, {large:,} {unit}", times[large], f"{small:,} {unit}", times[small])
+
+
+def by_path():
+    calls = {
+        "`mask`": lambda tree: jarp.tree.mask(tree, "**.weight"),
+        "`find`": lambda tree: jarp.tree.find(tree, "**.bias"),
+        "`replace`": lambda tree: jarp.replace(tree, {"*.heads": 4}),
+        "`state_dict`": jarp.state_dict,
+    }
+    for case, call in calls.items():
+
+        def prepare(leaves, call=call):
+            tree = _layers(leaves // 2)
+            return lambda: call(tree) and None
+
+        _growth(case, prepare, 300, 3000, "leaves")
+
+
+def batches():
+    def stacking(count):
+        members = _layers(count)
+        return lambda: jarp.tree.stack(members)
+
+    def unstacking(count):
+        batch = jarp.tree.stack(_layers(count))
+        return lambda: jarp.tree.unstack(batch)[-1]
+
+    _growth("`stack`", stacking, 100, 1000, "modules")
+    _growth("`unstack`", unstacking, 100, 1000, "modules")
