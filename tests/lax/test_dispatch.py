@@ -1,0 +1,105 @@
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import compilations
+
+import jarp_eqx as jarp
+from jarp_eqx import lax
+
+
+def keep(fn):
+    return fn
+
+
+def double(state):
+    return state | {"x": 2 * state["x"]}
+
+
+def double_at(i, state):
+    return double(state)
+
+
+def double_and_emit(state, _):
+    return double(state), state["tag"]
+
+
+def below_eight(state):
+    return state["x"] < 8
+
+
+STATE = {"x": 1.0, "tag": "a"}
+
+
+CALLS = {
+    "cond": lambda s: lax.cond(True, double, double, s | {"x": 4 * s["x"]}),
+    "switch": lambda s: lax.switch(1, [double, double], s | {"x": 4 * s["x"]}),
+    "while_loop": lambda s: lax.while_loop(below_eight, double, s),
+    "fori_loop": lambda s: lax.fori_loop(0, 3, double_at, s),
+    "array bounds": lambda s: lax.fori_loop(np.int8(0), THREE, double_at, s),
+    "scan": lambda s: lax.scan(double_and_emit, s, length=3)[0],
+    "map": lambda s: lax.map(double, s | {"x": 4 * s["x"] * ONE}, batch_size=1),
+}
+
+
+THREE, ONE = jnp.int8(3), jnp.ones(1)
+
+
+@pytest.mark.parametrize("name", CALLS)
+class TestMetadataCompiles:
+    @pytest.mark.parametrize("outer", [keep, jarp.filter_jit])
+    def test_with_no_warning(self, name, outer):
+        result = outer(CALLS[name])(STATE)
+        assert isinstance(result["x"], jax.Array)
+        assert (result["x"], result["tag"]) == (8, "a")
+
+    def test_under_vmap_and_grad_and_a_second_call_compiles_nothing(self, name):
+        def value(x):
+            return CALLS[name](STATE | {"x": x})["x"].sum()
+
+        derivative = jax.jacfwd if name == "while_loop" else jax.grad
+        for f, x in [(value, 1.0), (jax.vmap(value), ONE), (derivative(value), 1.0)]:
+            assert f(x) == 8
+            with compilations() as seen:
+                f(x)
+            assert name == "map" or not seen  # `jax.lax.map` compiles at each call
+
+
+class Scale(eqx.Module):
+    factor: jax.Array = jarp.array()
+
+    def __call__(self, x):
+        return self.factor * x
+
+    def step(self, i, x):
+        return self(x)
+
+
+def test_modules_and_bound_methods_as_callbacks():
+    with jax.numpy_dtype_promotion("standard"):
+        assert lax.switch(1, [Scale(2), Scale(5)], 3.0) == 15
+    assert lax.fori_loop(0, 2, Scale(2.0).step, 1.0) == 4
+    other = Scale(3.0)
+    with compilations() as seen:
+        assert lax.fori_loop(0, 2, other.step, 1.0).item() == 9
+    assert not seen
+    assert jax.grad(lambda m: lax.fori_loop(0, 2, m.step, 1.0))(other).factor == 6
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda step: lax.fori_loop(0, 1, step, 1.0),
+        lambda step: jarp.filtered(jax.checkpoint)(step)(0, jnp.ones(())),
+        lambda step: jarp.composite(step, name="test.step")(0, jnp.ones(())),
+    ],
+)
+def test_a_method_of_a_plain_object_sees_its_changes(call):
+    class Settings:
+        def step(self, i, x):
+            return x * self.k
+
+    settings = Settings()
+    for settings.k in (2.0, 3.0):
+        assert call(settings.step) == settings.k
