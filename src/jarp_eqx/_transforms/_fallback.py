@@ -37,14 +37,23 @@ class MetadataChanged(TypeError):
     """Metadata differs between branches or iterations, so no one program fits."""
 
 
-# JAX and Python report these with their plain error types.
+# JAX and Python report these with their plain error types. The first match counts.
 _PLAIN_ERRORS = {
-    "a slice bound is traced": r"[Ss]lice (indices|entries) must (have|be) static",
-    "a shape is traced": r"(?s)(Shapes must be|expected a sequence of int).*Trace[rd]",
-    "a dict key or set item is traced": r"unhashable type: '\w*Tracer'",
-    "a static argument is traced": r"(?s)(Non-hashable static|have __hash__).*Tracer",
-    "a repeat count is traced": r"\*: '(list|tuple|str)' and '\w*Tracer'",
-    "a formatted value is traced": r"(format string passed to|required, not) \w*Tracer",
+    "a slice bound is traced": r"[Ss]lice (indices|entries) must \w+ static|islice\(\)",
+    "a shape is traced": r"(Shapes must be|expected a sequence of int).*Trace[rd]",
+    "a dict key or set item is traced": r"unhashable type: '\w*Tracer'|^KeyE.*Tracer",
+    "a static argument is traced": r"(hashable static|__hash__|in_axes must).*Tracer",
+    "a repeat count is traced": r"for \*=?:(?=.*Tracer').*'(list|tuple|str)'",
+    "a formatted value is traced": r"(format string|invalid literal|string to).*Tracer",
+    "an enum's value is traced": r"Tracer\S* is not a valid",
+    "a seed is traced": r"SeedSequence expects.*Tracer",
+    "a bound of an unrolled loop is traced": r"loop bounds are statically known",
+    # Python names the type that it refuses. A number would do no better as a function,
+    # or with an operand that arrays refuse; and `Tracer(...)` is a mere quotation.
+    "a traced value is used as a Python number": (
+        r"^TypeError: (?!unsupported operand|.*(not supported between|not callable))"
+        r".*Tracer\b(?![(<])"
+    ),
 }
 _JAX_ERRORS = {
     jax.errors.TracerBoolConversionError: "a traced value is used as a Python bool",
@@ -54,22 +63,44 @@ _JAX_ERRORS = {
 }
 
 
-def _missing_value(error: BaseException) -> str | None:
-    """Say which concrete value JAX lacked, if that is what the error is about."""
+def _reason(error: BaseException) -> str | None:
     if isinstance(error, jax.errors.UnexpectedTracerError | jax.errors.KeyReuseError):
         return None
     if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
         reason = _JAX_ERRORS.get(type(error), "a concrete value is needed")
         return f"{reason} ({type(error).__name__})"
-    if type(error) in (TypeError, IndexError, ValueError):
+    if isinstance(error, AttributeError) and isinstance(error.obj, jax.core.Tracer):
+        with jax.core.eval_context():
+            concrete = 0, 0.0, jnp.zeros(())
+        if any(error.name in dir(value) for value in concrete):
+            return f"a traced value has no .{error.name}"
+    elif type(error) in (TypeError, IndexError, KeyError, ValueError):
         for reason, pattern in _PLAIN_ERRORS.items():
-            if re.search(pattern, str(error)):
+            if re.search(pattern, f"{type(error).__name__}: {error}", re.DOTALL):
                 return reason
     return None
 
 
-def _cause(error: BaseException) -> str | None:
-    return str(error) if isinstance(error, MetadataChanged) else _missing_value(error)
+def _missing_value(
+    error: BaseException | None, earlier: BaseException | None
+) -> str | None:
+    """Say which concrete value JAX lacked, if that is what led to the error.
+
+    NumPy and others raise their own error from JAX's. The chain ends at `earlier`,
+    which our caller was already handling.
+    """
+    seen = {id(earlier)}
+    while error is not None and id(error) not in seen:
+        if reason := _reason(error):
+            return reason
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return None
+
+
+def _cause(error: BaseException, earlier: BaseException | None) -> str | None:
+    is_metadata = isinstance(error, MetadataChanged)
+    return str(error) if is_metadata else _missing_value(error, earlier)
 
 
 _warned: weakref.WeakKeyDictionary[types.CodeType, set[tuple[str, int]]] = (
@@ -97,18 +128,20 @@ def _add_note(error: BaseException, note: str) -> None:
 
 
 def _final_error(name: str, from_jax: Exception, from_python: Exception) -> Exception:
-    if _missing_value(from_python) is None:
+    earlier = sys.exception()
+    is_symbolic = isinstance(from_python, jax.errors.InconclusiveDimensionOperation)
+    if not is_symbolic and _missing_value(from_python, earlier) is None:
         if re.search(r"unhashable type: '.*ArrayImpl'", str(from_python)):
             _add_note(
                 from_python, "To use an array as a key, write int(x) or x.item()."
             )
         return from_python
-    error = from_jax if _missing_value(from_jax) else from_python
+    error = from_jax if _missing_value(from_jax, earlier) else from_python
     _add_note(
         error,
-        f"{name} cannot be traced, since {_cause(from_jax)}. Falling back to Python "
-        "cannot help, because an outer jit, vmap or other transform traces the "
-        "value. Call it outside that transform, or make the callback traceable.",
+        f"{name} cannot be traced, since {_cause(from_jax, earlier)}. Falling back to "
+        "Python cannot help, because an outer jit, vmap or other transform traces "
+        "the value. Call it outside that transform, or make the callback traceable.",
     )
     return error
 
@@ -155,10 +188,11 @@ def with_fallback(
                     from_python, failure.cause = error, None
                 else:
                     return _report(fn, cause, result)
+        earlier = sys.exception()
         try:
             return in_jax()
         except Exception as error:
-            if (cause := _cause(error)) is None:
+            if (cause := _cause(error, earlier)) is None:
                 raise
             if option("fallback") == "raise":
                 note = f"{name_of(fn)} did not run in Python: fallback='raise'."
@@ -188,6 +222,8 @@ def as_seen_by_jax(tree: PyTree) -> PyTree:
     def convert(leaf: object) -> object:
         if not isinstance(leaf, np.ndarray | np.generic):
             return detach(leaf)
+        if leaf.dtype == jax.dtypes.float0:  # JAX, too, leaves these with NumPy
+            return leaf
         with jax.core.eval_context():  # it stays concrete under an outer jit
             return jnp.asarray(to_host_array(leaf, "a NumPy operand"))
 
