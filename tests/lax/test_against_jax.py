@@ -1,7 +1,10 @@
 """Whatever `jax.lax` accepts, each wrapper accepts with the same result."""
 
+import functools
 import inspect
+import operator
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -104,3 +107,101 @@ def test_signatures_are_those_of_jax(name):
 def test_top_level_names():
     for name in ["cond", "switch", "while_loop", "fori_loop", "first_true_index"]:
         assert getattr(jarp, name) is getattr(lax, name)
+
+
+class Sized(eqx.Module):
+    n: int
+
+
+# Each takes a module like `jax.lax`, an array, and its length.
+SYMBOLIC = {
+    "upper": lambda m, y, n: m.fori_loop(0, n, lambda i, c: c + y[i], 0.0),
+    "lower": lambda m, y, n: m.fori_loop(n - 2, n, lambda i, c: c + y[i], 0.0),
+    "index": lambda m, y, n: m.switch(n - 3, [lambda: 1, lambda: 2, lambda: 3]),
+    "only index": lambda m, y, n: m.switch(n, [lambda: 1]),
+    "pred": lambda m, y, n: m.cond(n, lambda: 1, lambda: 2),
+    "operand": lambda m, y, n: m.cond(y[0] < 0, keep, lambda k: k + 1, n),
+    "result": lambda m, y, n: m.cond(y[0] < 0, lambda: n, lambda: 2 * n),
+    "module": lambda m, y, n: m.cond(y[0] < 0, lambda: Sized(n), lambda: Sized(-n)).n,
+    "first carry": lambda m, y, n: m.while_loop(lambda k: k > 1, lambda k: k - 1, n),
+    "later carry": lambda m, y, n: m.fori_loop(0, 2, lambda i, k: n, 0),
+    "scan": lambda m, y, n: m.scan(lambda c, x: (c + x, n), 0.0, y),
+    "map": lambda m, y, n: m.map(lambda x: Sized(n), y).n,
+}
+
+
+def export(fn):
+    vector = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), "f4")
+    return jax.export.export(jax.jit(lambda y: fn(y, y.shape[0])))(vector)
+
+
+@pytest.mark.parametrize("program", SYMBOLIC.values(), ids=SYMBOLIC)
+def test_a_symbolic_length(program):
+    ours, theirs = (export(functools.partial(program, m)) for m in (lax, jax.lax))
+    assert_same(ours.call(X), theirs.call(X))
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda y, n: lax.fori_loop(0, n, lambda i, c: [1][c], 0),
+        lambda y, n: lax.scan(lambda c, x: ([1][c], x), 0, y),
+        lambda y, n: lax.switch(n, [lambda k: [1][k]] * 2, 0),
+    ],
+)
+def test_python_cannot_help_with_a_symbolic_length(program):
+    with pytest.raises(jax.errors.TracerIntegerConversionError, match="cannot help"):
+        export(program)
+
+
+def count(carry, _):
+    return carry + 1, carry
+
+
+OPTIONS = {
+    "fori unroll": lambda m, w, k: m.fori_loop(0, 3, w(operator.add), 0, unroll=k),
+    "scan unroll": lambda m, w, k: m.scan(w(count), 0, X, unroll=k),
+    "length": lambda m, w, k: m.scan(w(count), 0, length=k),
+    "batch_size": lambda m, w, k: m.map(w(jnp.negative), X, batch_size=k),
+    "bounds": lambda m, w, k: m.fori_loop(k, k + k, w(operator.add), 0),
+}
+
+
+@pytest.mark.parametrize("program", OPTIONS.values(), ids=OPTIONS)
+@pytest.mark.parametrize("two", [np.int64(2), np.uint8(2)])
+def test_a_numpy_integer_as_an_option(program, two, wrap):
+    result = jax.tree.map(jnp.asarray, program(lax, wrap, two))
+    assert_same(result, program(jax.lax, keep, two))
+
+
+@pytest.mark.parametrize("length", [2.0, True, jnp.ceil(1.5), jnp.int4(2)])
+def test_any_real_length(length, wrap):
+    _, ys = lax.scan(wrap(count), 0, length=length)
+    assert_same(ys, jax.lax.scan(count, 0, length=length)[1])
+
+
+TANGENT = np.zeros(4, jax.dtypes.float0)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda m, w: m.cond(True, w(keep), w(keep), TANGENT),
+        lambda m, w: m.switch(0, [w(keep)], TANGENT),
+        lambda m, w: m.fori_loop(0, 2, w(lambda i, c: c), TANGENT),
+        lambda m, w: m.while_loop(lambda c: False, w(keep), TANGENT),
+        lambda m, w: m.scan(w(lambda c, x: (c, x[1])), 0, (TANGENT, X))[1],
+        lambda m, w: m.map(w(lambda x: TANGENT), X),
+    ],
+)
+def test_float0(program, wrap):
+    result, expected = program(lax, wrap), program(jax.lax, keep)
+    assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
+
+
+def test_a_token_under_jit():
+    def program(m):
+        return m.fori_loop(0, 2, lambda i, t: t, jax.lax.create_token())
+
+    ours, theirs = (jax.make_jaxpr(lambda m=m: program(m))() for m in (lax, jax.lax))
+    assert str(ours) == str(theirs)

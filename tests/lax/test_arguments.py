@@ -1,7 +1,9 @@
 import jax.numpy as jnp
+import jaxtyping
 import pytest
 from jaxtyping import TypeCheckError
 
+import jarp_eqx as jarp
 from jarp_eqx import lax
 
 X = jnp.arange(1.0, 5.0)
@@ -27,8 +29,9 @@ def keep(fn):
         (lambda f: lax.while_loop(f, keep, X), "cond_fun"),
         (lambda f: lax.while_loop(f, None, X), "body_fun"),
         (lambda f: lax.fori_loop(0.0, 1, f, X), "lower"),
+        (lambda f: lax.fori_loop(0.0, 2.0, f, X), "lower"),
         (lambda f: lax.fori_loop(0, jnp.ones(1, int), f, X), "upper"),
-        (lambda f: lax.scan(f, X, length=1.5), "length"),
+        (lambda f: lax.scan(f, X, length=[1]), "length"),
         (lambda f: lax.map(X, f), r"map\(\) f"),
     ],
 )
@@ -44,3 +47,14 @@ def test_other_bad_arguments(wrap):
         lax.scan(wrap(lambda c, x: c), 0, X)
     with pytest.raises(TypeError, match="not both"):
         lax.cond(True, wrap(keep), keep, 1, operand=1)
+
+
+def test_the_checks_follow_both_switches(monkeypatch):
+    def call():
+        return lax.cond(X > 0, keep, keep, X)
+
+    with jarp.options(typecheck=False), pytest.raises(TypeError, match="Pred must"):
+        call()
+    monkeypatch.setattr(jaxtyping.config, "jaxtyping_disable", True)
+    with pytest.raises(TypeError, match="Pred must"):
+        call()

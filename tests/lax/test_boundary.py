@@ -59,3 +59,25 @@ def test_numbers_in_an_output_module_are_stacked_unless_they_come_back(wrap):
     _, (seen, fresh) = lax.scan(wrap(step), Trainer(eqx.nn.Dropout(0.25)), X)
     assert_same((seen.dropout, seen.rate), (eqx.nn.Dropout(0.25), 0.5))
     assert (seen.steps.tolist(), fresh.rate.tolist()) == ([0, 1, 2, 3], [2.0] * 4)
+
+
+class Unmarked(eqx.Module):
+    ref: object
+
+
+class Marked(eqx.Module):
+    ref: object = jarp.auto()
+
+
+@pytest.mark.parametrize("holder", [Unmarked, Marked])
+def test_a_ref_in_auto_acts_as_in_a_plain_field(holder, wrap):
+    @wrap
+    def double(module):
+        module.ref[...] *= 2
+
+    module = holder(jax.new_ref(X))
+    lax.cond(True, double, double, module)
+    lax.map(double, module)
+    jarp.fallback_jit(double)(module)
+    assert_same(module.ref[...], 8 * X)
+    assert_same(jax.jit(lambda module: module.ref[...])(module), 8 * X)

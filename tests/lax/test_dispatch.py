@@ -1,3 +1,5 @@
+import traceback
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -103,3 +105,30 @@ def test_a_method_of_a_plain_object_sees_its_changes(call):
     settings = Settings()
     for settings.k in (2.0, 3.0):
         assert call(settings.step) == settings.k
+
+
+def gate(state):
+    return state if state["x"] > 0 else None
+
+
+@pytest.mark.parametrize("outer", [keep, jax.jit])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: lax.while_loop(lambda state: True, gate, {"x": x[0]}),
+        lambda x: lax.map(gate, {"x": x}, batch_size=2),
+        lambda x: lax.map(gate, {"x": x}, batch_size=4),
+    ],
+)
+def test_an_error_speaks_of_the_users_function(call, outer):
+    with (
+        jarp.options(fallback="raise" if outer is keep else "warn"),
+        pytest.raises(
+            jax.errors.TracerBoolConversionError,
+            match=r"function gate at .*argument state\.x",
+        ) as caught,
+    ):
+        outer(call)(jnp.ones(3))
+    frames = traceback.extract_tb(caught.tb)
+    assert sum("src/jarp_eqx" in frame.filename for frame in frames) <= 2
+    assert "gate" in [frame.name for frame in frames]

@@ -1,3 +1,5 @@
+import collections
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -32,3 +34,50 @@ def test_scan_over_nothing(body):
     with jarp.options(fallback="silent"):
         carry, ys = lax.scan(body, 7, jnp.zeros(0, int))
     assert (carry, ys.shape) == (7, (0,))
+
+
+def double_in_place(total, row):
+    jax.lax.cond(True, lambda r: r.__setitem__(..., 2 * r[...]), lambda r: None, row)
+    return total + row[...], total
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_ref_as_xs(wrap, reverse):
+    ours, theirs = jax.new_ref(X), jax.new_ref(X)
+    result = lax.scan(wrap(double_in_place), X[0], ours, reverse=reverse)
+    assert_same(result, jax.lax.scan(double_in_place, X[0], theirs, reverse=reverse))
+    assert_same([ours[...], theirs[...]], [2 * X] * 2)
+    assert_same(lax.map(wrap(lambda row: row[...]), ours), 2 * X)
+
+
+def test_a_ref_as_xs_in_python_under_jit():
+    def weigh(i, row):
+        row[...] *= [1.0, 0.0, 2.0, 0.0][i]
+        return i + 1, None
+
+    @jax.jit
+    def weighed(x):
+        ref = jax.new_ref(x)
+        lax.scan(weigh, 0, ref)
+        return ref[...]
+
+    with pytest.warns(jarp.FallbackWarning):
+        assert weighed(X).tolist() == [1, 0, 6, 0]
+
+
+def test_an_empty_ref_as_xs_in_python(untraceable):
+    with jarp.options(fallback="silent"):
+        ys = lax.map(untraceable(lambda row: row[...]), jax.new_ref(jnp.ones((0, 2))))
+    assert ys.shape == (0, 2)
+
+
+Step = collections.namedtuple("Step", "carry output")
+
+
+@pytest.mark.parametrize("pair", [Step, lambda *both: list(both)])
+def test_scan_returns_the_kind_of_pair_that_its_function_does(pair, wrap):
+    def step(total, x):
+        return pair(total + x, total)
+
+    expected = jax.lax.scan(lambda *args: tuple(step(*args)), X[0], X)
+    assert_same(lax.scan(wrap(step), X[0], X), pair(*expected))

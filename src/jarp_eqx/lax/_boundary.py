@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from itertools import compress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
@@ -20,7 +20,14 @@ from jarp_eqx.tree._walk import leaf_paths
 
 _T = TypeVar("_T")
 
-_TRACEABLE = (*TRACED_TYPES, *NUMBERS)
+
+def is_number(leaf: Any) -> bool:
+    """Whether this is a Python number, or the symbolic length that stands for one."""
+    return isinstance(leaf, NUMBERS) or jax.export.is_symbolic_dim(leaf)
+
+
+def _is_traceable(leaf: object) -> bool:
+    return isinstance(leaf, TRACED_TYPES) or is_number(leaf)
 
 
 def is_module(node: object) -> bool:
@@ -34,7 +41,7 @@ def traced_mask(tree: PyTree) -> list[bool]:
         if is_module(part):
             mask += [isinstance(leaf, TRACED_TYPES) for leaf in flatten(part)[0]]
         else:
-            mask.append(isinstance(part, _TRACEABLE))
+            mask.append(_is_traceable(part))
     return mask
 
 
@@ -89,7 +96,7 @@ class Boundary:
         self._mask = [flag or i in promoted for i, flag in enumerate(traced_mask(tree))]
         traced, skeleton = split_leaves(leaves, treedef, self._mask)
         self._skeleton = skeleton.snapshot()
-        self._shapes = list(map(_shape_of, traced))
+        self._types = list(map(jax.typeof, traced))
         paths = compress(leaf_paths(tree), self._mask)
         self._paths = tuple(path and f".{path}" for path in paths)
 
@@ -106,20 +113,15 @@ class Boundary:
         """Take the traced leaves of another tree, whose metadata must be the same."""
         leaves, treedef = flatten(tree)
         if same_nodes(treedef, self._skeleton.treedef):
-            known = self._skeleton.leaves(self._shapes)
+            known = self._skeleton.leaves(self._types)
             changed = [
                 i
                 for i, (old, new) in enumerate(zip(known, leaves, strict=True))
-                if not (
-                    isinstance(new, _TRACEABLE) if self._mask[i] else same(old, new)
-                )
+                if not (_is_traceable(new) if self._mask[i] else same(old, new))
             ]
             if not changed:
                 return Traced(list(compress(leaves, self._mask)), self._paths)
-            if all(
-                isinstance(known[i], NUMBERS) and isinstance(leaves[i], _TRACEABLE)
-                for i in changed
-            ):
+            if all(is_number(known[i]) and _is_traceable(leaves[i]) for i in changed):
                 raise _Promote(changed)
         raise self._mismatch(tree, between, fixed_shapes)
 
@@ -136,7 +138,7 @@ class Boundary:
                     )
             changes = [d for d in found if d.kind in ("structure", "metadata")]
             # A number that changes may be one that could have been traced.
-            changes.sort(key=lambda d: isinstance(d.left, NUMBERS))
+            changes.sort(key=lambda d: is_number(d.left))
             detail = changes[0] if changes else first_difference(ours, theirs)
             return MetadataChanged(f"metadata differs between {between} ({detail})")
 
@@ -144,11 +146,7 @@ class Boundary:
         return self._inspect(lambda a: other._inspect(lambda b: explain(a, b)))
 
     def _inspect(self, look: Callable[[PyTree], _T]) -> _T:
-        return self._skeleton.inspect(self._shapes, look)
-
-
-def _shape_of(leaf: object) -> jax.ShapeDtypeStruct:
-    return abstract(jax.typeof(leaf))
+        return self._skeleton.inspect(list(map(abstract, self._types)), look)
 
 
 def _moves_arrays(difference: Difference) -> bool:

@@ -1,18 +1,24 @@
 """`cond` and `switch`."""
 
-import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
+import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
 from jarp_eqx._transforms._errors import call_with_callbacks
 from jarp_eqx._transforms._fallback import as_seen_by_jax
 from jarp_eqx.lax._arguments import Expect, refuse, require
-from jarp_eqx.lax._boundary import Boundary, Traced, as_callback, until_stable
+from jarp_eqx.lax._boundary import (
+    Boundary,
+    Traced,
+    as_callback,
+    is_number,
+    until_stable,
+)
 from jarp_eqx.lax._dispatch import dispatch
 
 _T = TypeVar("_T")
@@ -70,7 +76,7 @@ def _switch(branches: _Branches, inputs: _Inputs) -> PyTree:
 def _switch_in_python(branches: _Branches, inputs: _Inputs) -> PyTree:
     index, operands = inputs
     last = len(branches) - 1
-    branch = branches[last and min(max(operator.index(index), 0), last)]
+    branch = branches[last and min(max(int(index), 0), last)]
     return as_seen_by_jax(branch(*operands))
 
 
@@ -112,11 +118,11 @@ def cond(
             eqx.Partial(_call_with, 1, operands[1]),
             (true_fun, operands[0]),
         )
-    require("cond() pred", pred, Expect.PREDICATE)
+    require("cond() pred", pred, Expect.REAL)
     require("cond() true_fun", true_fun, Expect.FUNCTION)
     require("cond() false_fun", false_fun, Expect.FUNCTION)
-    if isinstance(pred, float):  # as a float32, a tiny one would be zero
-        pred = pred != 0
+    if is_number(pred) or isinstance(pred, np.ndarray | np.generic):
+        pred = pred != 0  # in 32 bits, a tiny or a huge one could be zero
     inputs = pred, _operands(operands, operand)
     return dispatch(
         cond,

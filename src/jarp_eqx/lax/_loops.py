@@ -1,12 +1,12 @@
 """`while_loop` and `fori_loop`."""
 
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.core
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, PyTree
@@ -14,7 +14,7 @@ from jaxtyping import Array, PyTree
 from jarp_eqx._tracing import Mode, checkpoint_mode
 from jarp_eqx._transforms._errors import call_with_callbacks
 from jarp_eqx._transforms._fallback import as_seen_by_jax
-from jarp_eqx.lax._arguments import Expect, require
+from jarp_eqx.lax._arguments import Expect, require, untraced
 from jarp_eqx.lax._boundary import Boundary, Traced, as_callback, until_stable
 from jarp_eqx.lax._dispatch import dispatch
 
@@ -103,10 +103,12 @@ def while_loop(
 
 def _hold_static(bound: Any) -> _Bound:
     """Keep a concrete bound from being traced: JAX can then differentiate the loop."""
+    if jax.export.is_symbolic_dim(bound):
+        bound = jnp.asarray(bound)
     if isinstance(bound, jax.core.Tracer) and bound.to_concrete_value() is None:
         return bound, None
     aval = jax.typeof(bound)
-    return operator.index(bound), None if aval.weak_type else aval.dtype
+    return int(bound), None if aval.weak_type else aval.dtype
 
 
 def _fori_loop(settings: _Settings, init: PyTree) -> PyTree:
@@ -143,5 +145,5 @@ def fori_loop(
     require("fori_loop() lower", lower, Expect.INTEGER)
     require("fori_loop() upper", upper, Expect.INTEGER)
     require("fori_loop() body_fun", body_fun, Expect.FUNCTION)
-    settings = body_fun, (_hold_static(lower), _hold_static(upper)), unroll
+    settings = body_fun, (_hold_static(lower), _hold_static(upper)), untraced(unroll)
     return dispatch(fori_loop, _fori_loop, _fori_loop_in_python, settings, init_val)

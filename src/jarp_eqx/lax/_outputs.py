@@ -4,10 +4,11 @@ from collections.abc import Collection, Hashable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import PyTree
+import numpy as np
+from jaxtyping import Array, PyTree
 
-from jarp_eqx.lax._boundary import Boundary, is_module, until_stable
-from jarp_eqx.tree._data import NUMBERS
+from jarp_eqx.lax._boundary import Boundary, is_module, is_number, until_stable
+from jarp_eqx.tree._data import flatten
 from jarp_eqx.tree._metadata import fingerprint
 
 
@@ -20,11 +21,12 @@ def _module_numbers(tree: PyTree) -> Iterator[Hashable | None]:
         ):
             if is_module(part):
                 yield from visit(part, type(part))
-            elif owner is not None and isinstance(part, NUMBERS):
+            elif owner is not None and is_number(part):
                 yield owner, keys, fingerprint(part)
             else:
                 yield None
 
+    flatten(tree)  # refuses a cycle, which JAX would not survive
     return visit([tree], None)
 
 
@@ -41,11 +43,17 @@ def output_boundary(
     return Boundary(output, {*new, *promoted})
 
 
+def _stack_column(*column: Array) -> Array | np.ndarray:
+    if getattr(column[0], "dtype", None) == jax.dtypes.float0:  # `jnp` refuses these
+        return np.zeros((len(column), *column[0].shape), jax.dtypes.float0)
+    return jnp.stack(column)
+
+
 def stack(outputs: Sequence[PyTree], unchanged: set[Hashable]) -> PyTree:
     def attempt(promoted: set[int]) -> PyTree:
         boundary = output_boundary(outputs[0], unchanged, promoted)
         rows = [boundary.cross(y, "steps", fixed_shapes=True) for y in outputs]
-        return boundary.fill(jax.tree.map(lambda *column: jnp.stack(column), *rows))
+        return boundary.fill(jax.tree.map(_stack_column, *rows))
 
     try:
         return until_stable(attempt)

@@ -1,13 +1,13 @@
 """`scan` and `map`."""
 
 import contextlib
-import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
 import jax.core
+import jax.extend.core
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
@@ -15,11 +15,12 @@ from jarp_eqx._text import described
 from jarp_eqx._transforms._errors import call_with_callbacks, posing_as
 from jarp_eqx._transforms._fallback import as_seen_by_jax
 from jarp_eqx._transforms._signature import positional_names
-from jarp_eqx.lax._arguments import Expect, require
+from jarp_eqx.lax._arguments import Expect, require, untraced
 from jarp_eqx.lax._boundary import Boundary, Traced, as_callback, until_stable
 from jarp_eqx.lax._dispatch import dispatch
 from jarp_eqx.lax._outputs import output_boundary, stack, unchanged_numbers
-from jarp_eqx.tree._skeleton import split
+from jarp_eqx.tree._data import PyTreeDef, flatten
+from jarp_eqx.tree._skeleton import split, split_leaves
 
 _Carry = TypeVar("_Carry")
 
@@ -28,12 +29,14 @@ _Scan = tuple[_Step, dict[str, Any]]  # the function and the options
 _Map = tuple[Callable[[PyTree], PyTree], int | None]  # the function and the batch size
 
 
-def _pair(result: object) -> tuple[PyTree, PyTree]:
-    if not isinstance(result, tuple | list) or len(result) != 2:
+def _unpair(result: object) -> tuple[list[PyTree], PyTreeDef]:
+    """A step's carry and output, and the kind of pair, which `scan` also returns."""
+    parts, pair = flatten(result, lambda node: node is not result)
+    if not isinstance(result, tuple | list) or len(parts) != 2:
         raise TypeError(
             f"scan() f must return a pair (carry, output), got {described(result)}."
         )
-    return result[0], result[1]
+    return parts, pair
 
 
 def _scan(settings: _Scan, operands: tuple[PyTree, PyTree]) -> PyTree:
@@ -44,11 +47,11 @@ def _scan(settings: _Scan, operands: tuple[PyTree, PyTree]) -> PyTree:
         carries, outputs = Boundary(init, promoted), []
 
         def step(carry: Traced, x: Traced) -> tuple[Traced, Traced]:
-            new, y = _pair(f(carries.fill(carry), inputs.fill(x)))
+            (new, y), pair = _unpair(f(carries.fill(carry), inputs.fill(x)))
             unchanged = unchanged_numbers((f, xs, init), (f, xs, new))
-            outputs.append(output_boundary(y, unchanged))
+            outputs.append((output_boundary(y, unchanged), pair))
             new = carries.cross(new, "iterations", fixed_shapes=True)
-            return new, outputs[-1].take(y)
+            return new, outputs[-1][0].take(y)
 
         carry, ys = call_with_callbacks(
             lambda step: jax.lax.scan(
@@ -56,9 +59,17 @@ def _scan(settings: _Scan, operands: tuple[PyTree, PyTree]) -> PyTree:
             ),
             [as_callback(f, step, 2)],
         )
-        return carries.fill(carry), outputs[-1].fill(ys)
+        output, pair = outputs[-1]
+        return pair.unflatten((carries.fill(carry), output.fill(ys)))
 
     return until_stable(attempt)
+
+
+def _trace_and_run(step: Callable[[Traced], Traced], x: Traced) -> Traced:
+    """The same as `step(x)`; but under `vmap` alone, errors would name no function."""
+    jaxpr, shapes = jax.make_jaxpr(step, return_shape=True)(x)
+    leaves = jax.extend.core.jaxpr_as_fun(jaxpr)(*x.leaves)
+    return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 
 
 def _map(settings: _Map, xs: PyTree) -> PyTree:
@@ -78,25 +89,35 @@ def _map(settings: _Map, xs: PyTree) -> PyTree:
         )
     else:
         ys = call_with_callbacks(
-            lambda step: jax.lax.map(step, inputs.take(xs), batch_size=batch_size),
-            [step],
+            lambda step: jax.lax.map(
+                lambda x: _trace_and_run(step, x),
+                inputs.take(xs),
+                batch_size=batch_size,
+            ),
+            [as_callback(f, step, 1)],
         )
     return outputs[-1].fill(ys)
 
 
-def _rows(array: Array) -> list[Array]:
+def _rows(array: Any) -> list[Any]:
+    if isinstance(array, jax.Ref):  # not views, which a nested `jit` or loop refuses
+        return [jax.new_ref(row) for row in array[...]]
     if isinstance(array, jax.core.Tracer):
         return list(array)
     with jax.core.eval_context():  # they stay concrete under an outer jit
         return list(array)
 
 
-def _no_outputs(f: _Step, carry: PyTree, xs: PyTree) -> PyTree:
+def _zero_row(array: Any) -> Array | jax.Ref:
+    if isinstance(array, jax.Ref):
+        return jax.new_ref(_zero_row(array[...]))
+    return jnp.zeros_like(array, shape=array.shape[1:])
+
+
+def _no_outputs(f: _Step, carry: PyTree, xs: PyTree, zeros: PyTree) -> PyTree:
     """The outputs of no steps, in the form that one step on zeros gives."""
-    arrays, skeleton = split(xs)
-    x = skeleton.fill([jnp.zeros_like(a, shape=a.shape[1:]) for a in arrays])
     with contextlib.suppress(Exception):  # zeros need not be a valid input
-        new, y = as_seen_by_jax(f(as_seen_by_jax(carry), x))
+        new, y = as_seen_by_jax(f(as_seen_by_jax(carry), zeros))
         ys = stack([y], unchanged_numbers((f, xs, carry), (f, xs, new)))
         arrays, skeleton = split(ys)
         return skeleton.fill([array[:0] for array in arrays])
@@ -105,31 +126,34 @@ def _no_outputs(f: _Step, carry: PyTree, xs: PyTree) -> PyTree:
 
 def _scan_in_python(settings: _Scan, operands: tuple[PyTree, PyTree]) -> PyTree:
     (f, options), (init, xs) = settings, operands
-    arrays, skeleton = split(xs)
-    columns = [_rows(array) for array in arrays]
-    lengths: set[Any] = {*[len(c) for c in columns], options.get("length")} - {None}
+    leaves, treedef = flatten(xs)
+    is_ref = [isinstance(leaf, jax.Ref) for leaf in leaves]
+    arrays, skeleton = split_leaves(leaves, treedef, is_ref)
+    lengths: set[Any] = {int(array.shape[0]) for array in arrays}
+    lengths |= {options.get("length")} - {None}
     if len(lengths) != 1:
         raise ValueError(
             f"scan() needs one length from `xs` and `length`, got {sorted(lengths)}."
         )
     ys: list[Any] = [None] * lengths.pop()
     if not ys:
-        return init, _no_outputs(f, init, xs)
-    carry = as_seen_by_jax(init)
+        zeros = skeleton.fill([_zero_row(array) for array in arrays])
+        return init, _no_outputs(f, init, xs, zeros)
+    columns = [_rows(array) for array in arrays]
+    carry, pair = as_seen_by_jax(init), None
     for i in range(len(ys))[:: -1 if options.get("reverse") else 1]:
         x = skeleton.fill([column[i] for column in columns])
-        carry, ys[i] = as_seen_by_jax(_pair(f(carry, x)))
-    return carry, stack(ys, unchanged_numbers((f, xs, init), (f, xs, carry)))
+        (carry, ys[i]), pair = _unpair(as_seen_by_jax(f(carry, x)))
+    for array, column in zip(arrays, columns, strict=True):
+        if isinstance(array, jax.Ref):
+            array[...] = jnp.stack([row[...] for row in column])
+    stacked = stack(ys, unchanged_numbers((f, xs, init), (f, xs, carry)))
+    return jax.tree.unflatten(pair, (carry, stacked))
 
 
 def _map_in_python(settings: _Map, xs: PyTree) -> PyTree:
     step = eqx.Partial(lambda f, carry, x: (carry, f(x)), settings[0])
     return _scan_in_python((step, {}), ((), xs))[1]
-
-
-def _static(count: Any) -> Any:
-    """Keep a count that came as an array from being traced."""
-    return operator.index(count) if eqx.is_array(count) else count
 
 
 def scan(
@@ -154,11 +178,11 @@ def scan(
     """
     require("scan() f", f, Expect.FUNCTION)
     if length is not None:
-        require("scan() length", length, Expect.INTEGER)
+        require("scan() length", length, Expect.REAL)
     options = {
-        "length": _static(length),
+        "length": None if length is None else int(length),
         "reverse": bool(reverse),
-        "unroll": _static(unroll),
+        "unroll": untraced(unroll),
         "_split_transpose": _split_transpose,
     }
     return dispatch(scan, _scan, _scan_in_python, (f, options), (init, xs))
@@ -174,5 +198,5 @@ def map(
         Array([0, 2, 4], dtype=int32)
     """
     require("map() f", f, Expect.FUNCTION)
-    settings = f, _static(batch_size)
+    settings = f, untraced(batch_size)
     return dispatch(map, _map, _map_in_python, settings, xs, jax_traces_anew=True)
