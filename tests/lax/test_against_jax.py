@@ -124,6 +124,9 @@ SYMBOLIC = {
     "result": lambda m, y, n: m.cond(y[0] < 0, lambda: n, lambda: 2 * n),
     "module": lambda m, y, n: m.cond(y[0] < 0, lambda: Sized(n), lambda: Sized(-n)).n,
     "first carry": lambda m, y, n: m.while_loop(lambda k: k > 1, lambda k: k - 1, n),
+    "module carry": lambda m, y, n: (
+        m.while_loop(lambda s: s.n > 1, lambda s: Sized(s.n - 1), Sized(n)).n
+    ),
     "later carry": lambda m, y, n: m.fori_loop(0, 2, lambda i, k: n, 0),
     "scan": lambda m, y, n: m.scan(lambda c, x: (c + x, n), 0.0, y),
     "map": lambda m, y, n: m.map(lambda x: Sized(n), y).n,

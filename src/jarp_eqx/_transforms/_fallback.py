@@ -98,7 +98,8 @@ def _missing_value(
     return None
 
 
-def _cause(error: BaseException, earlier: BaseException | None) -> str | None:
+def cause_of(error: BaseException, earlier: BaseException | None = None) -> str | None:
+    """Why this error calls for the Python path, if it does."""
     is_metadata = isinstance(error, MetadataChanged)
     return str(error) if is_metadata else _missing_value(error, earlier)
 
@@ -139,8 +140,8 @@ def _final_error(name: str, from_jax: Exception, from_python: Exception) -> Exce
     error = from_jax if _missing_value(from_jax, earlier) else from_python
     _add_note(
         error,
-        f"{name} cannot be traced, since {_cause(from_jax, earlier)}. Falling back to "
-        "Python cannot help, because an outer jit, vmap or other transform traces "
+        f"{name} cannot be traced, since {cause_of(from_jax, earlier)}. Falling back "
+        "to Python cannot help, because an outer jit, vmap or other transform traces "
         "the value. Call it outside that transform, or make the callback traceable.",
     )
     return error
@@ -192,7 +193,7 @@ def with_fallback(
         try:
             return in_jax()
         except Exception as error:
-            if (cause := _cause(error, earlier)) is None:
+            if (cause := cause_of(error, earlier)) is None:
                 raise
             if option("fallback") == "raise":
                 note = f"{name_of(fn)} did not run in Python: fallback='raise'."
