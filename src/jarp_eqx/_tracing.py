@@ -47,8 +47,11 @@ class Mode(NamedTuple):
     watches: tuple[Watch, ...] = ()  # outermost first
 
 
-# It is made at import, because a new context invalidates every compiled function.
+# These join JAX's cache keys. They are made at import, because
+# a new context invalidates every compiled function.
 checkpoint_mode = jax.make_user_context(Mode())
+# The replacements of composites that `trace.override` has put in, innermost last.
+overrides = jax.make_user_context(())
 
 
 def current_trace() -> jax.core.Trace:

@@ -13,6 +13,7 @@ from support import assert_same, primitives
 import jarp_eqx as jarp
 
 RUNS = []
+ONE = jnp.ones(())
 
 
 @jarp.define
@@ -106,6 +107,53 @@ def test_it_dies_with_the_object_and_works_in_a_plain_module():
     del plain
     gc.collect()
     assert alive() is None
+
+
+class Custom(eqx.Module):
+    x: jax.Array
+    compute: object = eqx.field(static=True)
+
+    @jarp.derived
+    def value(self):
+        return self.compute(self)
+
+
+def counting(self):
+    count = jax.new_ref(0)
+    jax.lax.fori_loop(0, 5, lambda i, _: count.__setitem__(..., count[...] + 1), None)
+    return eqx.error_if(count[...], self.x < 0, "negative")
+
+
+def test_effects_and_branches_run_as_in_a_method():
+    assert Custom(jnp.ones(()), counting).value == 5
+    custom = Custom(ONE, counting)
+    assert jax.jit(lambda: custom.value)() == 5
+
+
+def test_trace_tools_see_it_and_leave_nothing_in_it():
+    custom = Custom(ONE, lambda self: jarp.trace.checkpoint(2 * self.x, key="h"))
+    with jarp.trace.inject(values={"h": [9.0]}):
+        assert custom.value == 9
+    assert custom.value == 2
+    assert jarp.trace.capture(lambda c: c.value)(custom)[1]["h"] == 2
+
+
+def test_a_value_that_refers_to_the_object_is_kept_and_freed():
+    custom = Custom(ONE, lambda self: lambda z: self.x * z)
+    assert custom.value is custom.value
+    with jax.checking_leaks():
+        assert jax.jit(lambda c: c.value(3))(custom) == 3
+    alive = weakref.ref(custom)
+    del custom
+    gc.collect()
+    assert alive() is None
+
+
+def test_it_follows_a_ref():
+    custom = Custom(jax.new_ref(1), lambda self: self.x[...])
+    assert custom.value == 1
+    custom.x[...] = 2
+    assert custom.value == 2
 
 
 def test_it_needs_a_pytree():

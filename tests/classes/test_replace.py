@@ -118,3 +118,4 @@ def test_inference_mode_still_switches_what_it_can_and_others_may_ask():
     assert eqx.nn.inference_mode(Marked([DROP, jnp.ones(1)])).drop[0].inference
     assert not hasattr(Static(DROP), "inference")
     assert Marked(DROP).inference is False
+    assert eqx.nn.inference_mode([Static({"inference": False}), DROP])[1].inference

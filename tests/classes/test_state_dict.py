@@ -118,6 +118,32 @@ def test_arrays_take_the_dtype_and_sharding_of_like():
     assert (type(loaded[2]), loaded[3].committed) == (np.ndarray, False)
 
 
+def test_a_template_under_an_explicit_mesh():
+    def make():
+        return [jnp.zeros(8), jnp.zeros(8, out_sharding=PartitionSpec("i"))]
+
+    with jax.set_mesh(jax.make_mesh((8,), ("i",), (AxisType.Explicit,))):
+        loaded = load_state_dict(
+            eqx.filter_eval_shape(make), dict.fromkeys("01", np.ones(8))
+        )
+        assert [x.sharding for x in loaded] == [x.sharding for x in make()]
+
+
+def test_donating_what_was_loaded_spares_the_state():
+    state = state_dict(models.net())
+    load_state_dict(NET, state).head.weight.delete()
+    assert_same(state["head.weight"], NET.head.weight)
+
+
+def test_the_entries_of_a_state_have_the_paths_of_their_layers():
+    class Model(eqx.Module):
+        layers: dict
+
+    index = eqx.nn.StateIndex(jnp.ones(1))
+    _, state = eqx.nn.make_with_state(Model)({"a-b": [index], "a b": {3: index}})
+    assert list(state_dict(state)) == ["layers.a b.3", "layers.a-b.0"]
+
+
 def test_converters_do_not_run_again_and_jit_can_load():
     class Logged(eqx.Module):
         x: jax.Array = jarp.array(converter=jnp.log)

@@ -29,6 +29,7 @@ def tree():
         lambda s, x: jax.jit(s.unravel)(x),
         lambda s, x: jax.jit(lambda s, x: s.unravel(x))(s, x),
         lambda s, x: jax.vjp(s.unravel, x)[0],
+        lambda s, x: jax.checkpoint(s.unravel)(x),
     ],
 )
 def test_donating_a_tree_deletes_nothing_of_the_structure(unravel):
@@ -79,6 +80,13 @@ def test_a_64_bit_structure_used_without_those_types(value, pickled, xp):
         assert outcome(lambda: jax.jit(part.unravel)(np.ones(1, "f4"))["n"]) == "n"
 
 
+def test_the_other_entries_of_a_64_bit_array_are_not_wrapped():
+    with jax.enable_x64():
+        tree = {"n": jnp.array([BIG, 7])}
+        _, structure = jarp.ravel(tree, select={"n": np.array([False, True])})
+    assert outcome(lambda: structure.unravel([7])["n"][0]) == "n"
+
+
 MASKED = np.ma.array([1.0, 999.0], mask=[0, 1])
 
 
@@ -93,6 +101,8 @@ MASKED = np.ma.array([1.0, 999.0], mask=[0, 1])
         lambda: jarp.ravel(jnp.ones(2))[1].broadcast(MASKED),
         lambda: jarp.ravel(jnp.ones(2))[1].constrain(MASKED),
         lambda: models.Plain(MASKED),
+        lambda: jarp.ravel(jnp.ones(2), bounds={"**": (MASKED, None)}),
+        lambda: jarp.load_state_dict([jnp.ones(2)], {"0": MASKED}),
     ],
 )
 def test_a_masked_array_is_refused(call):

@@ -72,6 +72,16 @@ def test_strictly_inside_and_finite_with_finite_gradients_up_to_80():
     assert ((np.float32(LOWER) < far) & (far < np.float32(UPPER))).all()
 
 
+def test_the_widest_bounds_stay_finite():
+    info, u = jnp.finfo("f4"), jnp.array([[-80.0], [0.0], [5.0], [80.0]])
+    structure = jarp.ravel(jnp.ones(1), bounds={"**": (info.min, info.max)})[1]
+    x = structure.constrain(u)
+    assert np.isfinite(
+        [x[:, 0], structure.log_det(u), structure.unconstrain(x)[:, 0]]
+    ).all()
+    assert structure.unconstrain(x)[2, 0] == pytest.approx(5, rel=1e-3)
+
+
 def test_batch_axes_jit_and_the_structure_as_an_argument():
     u = jnp.linspace(-1, 1, 54).reshape(2, 3, 9)
     for name in ("constrain", "log_det"):
@@ -84,6 +94,8 @@ def test_unconstrain_names_the_entry(value):
     structure = jarp.ravel(models.Decay())[1]
     with pytest.raises(ValueError, match=rf"fraction is {value}.*\[0.0, 1.0\]"):
         structure.unconstrain([[1.0, 0.5], [1.0, value]])
+    with pytest.raises(ValueError, match="fraction is"):
+        jax.jit(lambda: structure.unconstrain(np.array([1.0, value])))()
 
 
 @pytest.mark.parametrize(

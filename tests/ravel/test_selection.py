@@ -123,6 +123,7 @@ def test_an_entry_mask_costs_no_python_work_per_entry():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
+        (lambda: names(models.layer(), ["bias", "gain"]), "names gain.*an array"),
         (lambda: names(MESH, "xx"), "'xx' matches nothing.*'x'"),
         (lambda: names(MESH, {"x": np.ones(3, bool)}), r"for x, which does not broad"),
         (lambda: names(MESH, {"x": np.array([0, 1])}), "bool arrays.* for x"),
@@ -180,7 +181,7 @@ def test_a_predicate_or_a_parent_skips_a_fixed_field_and_its_own_true_reaches_it
         "m.encoder.fraction",
         "m.w",
     ]
-    assert names(FROZEN, {"**.encoder": True, "**.f*": False}) == [
+    assert names(FROZEN, {"**.encoder": True, "**.f*": np.False_}) == [
         "m.encoder.amplitude"
     ]
 

@@ -96,6 +96,11 @@ def test_take_with_a_traced_index_and_a_bad_one():
             take(BATCH, index)
 
 
+def test_stack_refuses_one_tree():
+    with pytest.raises(TypeError, match="a list of trees"):
+        stack({"a": jnp.ones(2)})
+
+
 def test_where_aligns_with_an_axis_only_if_asked():
     ones, zeros, cond = [jnp.ones((3, 3))], [jnp.zeros((3, 3))], jnp.arange(3) == 0
     assert where(cond, ones, zeros, axis=0)[0].sum(1).tolist() == [3, 0, 0]

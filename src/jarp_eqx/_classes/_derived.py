@@ -1,7 +1,6 @@
 """`derived`: a property that is computed once for an object's present values."""
 
 import operator
-import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, NamedTuple, NoReturn, Self, TypeVar, overload
 
@@ -10,7 +9,7 @@ import jax.core
 import numpy as np
 from jaxtyping import PyTree
 
-from jarp_eqx._tracing import current_trace
+from jarp_eqx._tracing import Mode, checkpoint_mode, current_trace, overrides
 from jarp_eqx.tree._skeleton import split
 
 _T = TypeVar("_T")
@@ -25,17 +24,34 @@ class _Known(NamedTuple):
     value: Any
 
 
-# By the object's id. In its `__dict__`, a value would change its treedef and pickles.
-_known: dict[int, dict[object, _Known]] = {}
+class _State(dict[str, object]):
+    """An object's `__dict__`, with room beside its items for derived values.
+
+    One more item would change a module's treedef. And a table elsewhere would keep
+    the object alive for ever, if a value refers back to it.
+    """
+
+    __slots__ = ("known",)
+    known: dict[object, _Known]
+
+
+def _known(instance: object) -> dict[object, _Known]:
+    if not isinstance(state := vars(instance), _State):
+        state = _State(state)
+        state.known = {}
+        object.__setattr__(instance, "__dict__", state)
+    return state.known
+
+
+def _plain_state(instance: object) -> object:
+    state = object.__getstate__(instance)
+    return dict(state) if isinstance(state, _State) else state
 
 
 def forget(module: object) -> None:
     """Let go of the old arrays and values at once, and not at the next read."""
-    _known.get(id(module), {}).clear()
-
-
-def _traces(leaves: Sequence[Any]) -> list[jax.core.Trace]:
-    return [x._trace for x in leaves if isinstance(x, jax.core.Tracer)]
+    if isinstance(state := vars(module), _State):
+        state.known.clear()
 
 
 def _is_deleted(leaf: object) -> bool:
@@ -66,6 +82,10 @@ class derived(Generic[_T]):
         self.fget = fget
         self.__doc__ = fget.__doc__
 
+    def __set_name__(self, owner: type, name: str) -> None:
+        if owner.__getstate__ is object.__getstate__:
+            owner.__getstate__ = _plain_state
+
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...
     @overload
@@ -73,16 +93,21 @@ class derived(Generic[_T]):
     def __get__(self, instance: PyTree, owner: type | None = None) -> Any:
         if instance is None:
             return self
-        if not jax.tree_util.is_tree_node(type(instance)):
+        cls = type(instance)
+        if not (jax.tree_util.is_tree_node(cls) and cls.__dictoffset__):
             raise TypeError(
-                f"{self._name(instance)} is derived, which needs a PyTree to see its "
-                "changes. Derive the class from jarp.Module, or use @jarp.define."
+                f"{self._name(instance)} is derived, which needs a PyTree class, to "
+                "see its changes. Derive the class from jarp.Module, or use "
+                "@jarp.define."
             )
         arrays, skeleton = split(instance)
+        is_watched = checkpoint_mode.value != Mode() or overrides.value
+        if is_watched or any(isinstance(x, jax.Ref) for x in skeleton.metadata):
+            return self.fget(instance)  # the value depends on more than we can see
         # A NumPy array may have been changed in place.
         contents = (hash(x.tobytes()) for x in arrays if isinstance(x, np.ndarray))
         key = skeleton.key(), *contents
-        known = _known.get(id(instance), {}).get(self)
+        known = _known(instance).get(self)
         if (
             known is not None
             and known.key == key
@@ -90,23 +115,15 @@ class derived(Generic[_T]):
             and not any(map(_is_deleted, jax.tree.leaves(known.value)))
         ):
             return known.value
-        value, may_keep = self._compute(instance, _traces(arrays))
-        if may_keep:
-            if id(instance) not in _known:
-                weakref.finalize(instance, _known.pop, id(instance), None)
-            entry = _Known(arrays, skeleton.metadata, key, value)
-            _known.setdefault(id(instance), {})[self] = entry
-        return value
-
-    def _compute(
-        self, instance: PyTree, traces: list[jax.core.Trace]
-    ) -> tuple[_T, bool]:
-        """The value, and whether it is valid for as long as the object is."""
-        if traces:  # but not if a loop body or another inner trace is reading it
-            return self.fget(instance), any(t is current_trace() for t in traces)
-        with jax.ensure_compile_time_eval():  # a concrete object has concrete values
+        if traces := [x._trace for x in arrays if isinstance(x, jax.core.Tracer)]:
             value = self.fget(instance)
-        return value, not _traces(jax.tree.leaves(value))
+            if not any(trace is current_trace() for trace in traces):
+                return value  # it belongs to an inner trace, which ends first
+        else:
+            with jax.core.eval_context():  # a concrete object has concrete values
+                value = self.fget(instance)
+        _known(instance)[self] = _Known(arrays, skeleton.metadata, key, value)
+        return value
 
     def __set__(self, instance: object, value: NoReturn) -> NoReturn:
         raise AttributeError(

@@ -25,6 +25,9 @@ def refuse_hidden_flags(module: eqx.Module) -> None:
     found = parts(module)
     for part in found:
         is_flag = part.name == "inference" and part.in_metadata
+        is_flag &= type(part.value) is bool and not isinstance(
+            found[part.parent].value, dict
+        )
         if is_flag and (part.value != wanted or part.parent == 0):
             raise ValueError(
                 f"inference_mode cannot switch {type(module).__name__}.{part.path}, "

@@ -101,7 +101,7 @@ def _warn_of_stale_fields(module: eqx.Module, names: Sequence[str]) -> None:
         warnings.warn(
             f"{type(module).__name__}.{stale[0]} is init=False, and stays as it was "
             "while other fields change. If it is computed from them, make it a "
-            "@jarp.derived property. If not, pass its value to jarp.replace too.",
+            "@jarp.derived property. If not, give it a default in place of init=False.",
             stacklevel=user_frame()[1],
         )
 

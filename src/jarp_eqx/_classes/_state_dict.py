@@ -14,7 +14,14 @@ from jaxtyping import PyTree
 from jarp_eqx._classes._replace import copy_with
 from jarp_eqx._classes._storage import box
 from jarp_eqx._text import array_type, described
-from jarp_eqx.tree._data import NUMBERS, is_key, is_numeric, is_shaped, kind_rank
+from jarp_eqx.tree._data import (
+    NUMBERS,
+    is_key,
+    is_numeric,
+    is_shaped,
+    kind_rank,
+    refuse_masked,
+)
 from jarp_eqx.tree._find import same_path
 from jarp_eqx.tree._metadata import Box, same
 from jarp_eqx.tree._parts import Part, marked_fields, parts, with_changes
@@ -44,8 +51,10 @@ def _name(part: Part, found: Sequence[Part]) -> object:
     if isinstance(parent, eqx.nn.State):
         marker = parent.tree_flatten()[1][int(str(part.name))]
         if isinstance(marker, str):
-            _model, *path = re.findall(r"\w+", marker)
-            return ".".join(path) or part.name
+            keys = re.findall(
+                r"\.(\w+)|\['(.*?)'\]|\[(.*?)\]", marker
+            )  # JAX's spelling
+            return ".".join(map("".join, keys)) or part.name
     return part.name
 
 
@@ -134,7 +143,11 @@ def _as_array(value: Any, like: Any) -> Any:
         return jnp.asarray(array)
     # An array that is bound to no device stays free to follow the others.
     is_bound = any(getattr(x, "committed", x is like) for x in (like, array))
-    return jax.device_put(array, like.sharding if is_bound else None)
+    sharding = like.sharding if is_bound else None
+    if isinstance(mesh := getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+        sharding = None if mesh.empty else sharding.spec  # pyright: ignore[reportOptionalMemberAccess]
+    # Donating the result must not delete the state.
+    return jax.device_put(array, sharding, may_alias=False)
 
 
 def _as_number(value: Any, like: complex, is_static: bool) -> complex:
@@ -155,6 +168,7 @@ def _as_number(value: Any, like: complex, is_static: bool) -> complex:
 
 def _loaded(value: Any, part: Part, found: Sequence[Part]) -> object:
     like = part.value
+    refuse_masked(value, shown(part.path))
     value = jax.random.key_data(value) if is_key(value) else value
     value = value if isinstance(value, jax.Array) else np.asarray(value)
     expected = jax.eval_shape(jax.random.key_data, like) if is_key(like) else like
@@ -185,7 +199,8 @@ def load_state_dict(like: _T, state: Mapping[str, Any], *, strict: bool = True) 
 
     Arrays take the dtype and sharding of those in `like`, but a float is never cast to
     an integer. Numbers come back as Python numbers. A `static()` number is only
-    compared, and a number that `state` lacks stays as it is.
+    compared, and a number that `state` lacks stays as it is. As in unflatten, no
+    converter or check runs, so whatever was saved can be loaded.
 
     Args:
         like: A tree of the right form. It may come from `filter_eval_shape`.

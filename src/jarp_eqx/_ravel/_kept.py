@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jarp_eqx._tracing import is_staging
+from jarp_eqx._tracing import is_tracing
 from jarp_eqx.tree._data import WIDE_DTYPES, is_key, is_too_wide, to_host_array
 from jarp_eqx.tree._metadata import Box
 
@@ -59,9 +59,9 @@ def unboxed(kept: Kept) -> Any:
 
 
 def hand_out(kept: Sequence[Kept]) -> list[Array]:
-    """The arrays for a new tree. A compiled program copies its results by itself."""
-    copies = not is_staging()
-    return [_copy(x) if copies and _is_concrete(x) else unboxed(x) for x in kept]  # pyright: ignore[reportArgumentType]
+    """Copies for a new tree. Under jit, the compiler drops those that are needless."""
+    copy = jnp.copy if is_tracing() else _copy
+    return [copy(x) if isinstance(x, jax.Array) else unboxed(x) for x in kept]
 
 
 def require_fit(kept: Sequence[Any], paths: Sequence[str]) -> None:

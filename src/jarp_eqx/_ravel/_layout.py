@@ -148,7 +148,7 @@ class Layout:
     def build(self, pieces: list[Any], kept: Sequence[Kept]) -> PyTree:
         """The tree with these pieces of a vector, and the arrays that are not in it."""
         if kept:
-            if self.is_narrowed and is_staging():
+            if self.is_narrowed and (self.entries or is_staging()):
                 require_fit(kept, self.kept_paths)
             num_left_out = len(kept) - len(self.entries)
             for (leaf, entries), whole in zip(

@@ -1,5 +1,6 @@
 """The bounds of a whole vector, and the map from all real vectors to those inside."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 import jax
@@ -29,8 +30,7 @@ class Limits:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Limits) and self._key == other._key
 
-    def require_inside(self, x: Array, name_of: Callable[[int], str]) -> None:
-        values = np.asarray(x)
+    def require_inside(self, values: np.ndarray, name_of: Callable[[int], str]) -> None:
         lower, upper = (side.astype(values.dtype) for side in (self.lower, self.upper))
         is_bounded = np.isfinite(lower) | np.isfinite(upper)
         wrong = is_bounded & ~((lower < values) & (values < upper))
@@ -114,18 +114,20 @@ def constrain(u: Array, lower: Array, upper: Array) -> Array:
     """A logistic curve between two bounds, and an exponential one beside one."""
     has_lower, has_upper, lower, upper = _sides(u, lower, upper)
     info = jnp.finfo(u.dtype)
-    largest = float(np.log(float(info.max))) - 1
+    largest = math.log(info.max) - 1
     # Each half is measured from its own bound, where floats may lie closer together.
-    width = upper - lower
+    half = upper / 2 - lower / 2  # the whole width may overflow
     between = jnp.where(
-        u < 0, lower + width * jax.nn.sigmoid(u), upper - width * jax.nn.sigmoid(-u)
+        u < 0,
+        lower + half * (2 * jax.nn.sigmoid(u)),
+        upper - half * (2 * jax.nn.sigmoid(-u)),
     )
     above = lower + jnp.exp(jnp.minimum(u, largest))
     below = upper - jnp.exp(jnp.minimum(-u, largest))
     x = jnp.where(has_lower, jnp.where(has_upper, between, above), below)
     # Rounding must not reach a bound, where `unconstrain` and many models are infinite.
-    first = jnp.maximum(jnp.nextafter(lower, info.max), lower + info.tiny)
-    last = jnp.minimum(jnp.nextafter(upper, info.min), upper - info.tiny)
+    first = jnp.maximum(jnp.nextafter(lower, info.max), lower + 4 * info.tiny)
+    last = jnp.minimum(jnp.nextafter(upper, info.min), upper - 4 * info.tiny)
     fixed = jax.lax.stop_gradient(x)
     inside = jnp.clip(
         fixed,
@@ -138,8 +140,9 @@ def constrain(u: Array, lower: Array, upper: Array) -> Array:
 @jax.jit
 def unconstrain(x: Array, lower: Array, upper: Array) -> Array:
     has_lower, has_upper, lower, upper = _sides(x, lower, upper)
-    from_lower = jnp.log(jnp.where(has_lower, x - lower, 1))
-    from_upper = jnp.log(jnp.where(has_upper, upper - x, 1))
+    scale = jnp.where(has_lower & has_upper, 0.5, 1.0)  # or a distance may overflow
+    from_lower = jnp.log(jnp.where(has_lower, scale * x - scale * lower, 1))
+    from_upper = jnp.log(jnp.where(has_upper, scale * upper - scale * x, 1))
     return jnp.where(has_lower | has_upper, from_lower - from_upper, x)
 
 
@@ -147,7 +150,7 @@ def unconstrain(x: Array, lower: Array, upper: Array) -> Array:
 def log_det(u: Array, lower: Array, upper: Array) -> Array:
     has_lower, has_upper, lower, upper = _sides(u, lower, upper)
     has_both = has_lower & has_upper
-    width = jnp.where(has_both, upper - lower, 1)
-    between = jnp.log(width) + jax.nn.log_sigmoid(u) + jax.nn.log_sigmoid(-u)
+    log_width = jnp.log(jnp.where(has_both, upper / 2 - lower / 2, 1)) + math.log(2)
+    between = log_width + jax.nn.log_sigmoid(u) + jax.nn.log_sigmoid(-u)
     beside = jnp.where(has_lower, u, jnp.where(has_upper, -u, 0))
     return jnp.where(has_both, between, beside).sum(-1)

@@ -214,14 +214,15 @@ class Structure(Generic[_T]):
             >>> structure.unconstrain([2.0, 1.0])
             Array([0., 0.], dtype=float32)
         """
-        x, limits = self._layout.as_vector(x), self._layout.limits
+        vector, limits = self._layout.as_vector(x), self._layout.limits
         if limits is None:
-            return x
+            return vector
         if not isinstance(x, jax.core.Tracer):
             limits.require_inside(
-                x, lambda position: entry_name(self._layout, position)
+                np.asarray(x, vector.dtype),
+                lambda position: entry_name(self._layout, position),
             )
-        return _limits.unconstrain(x, limits.lower, limits.upper)
+        return _limits.unconstrain(vector, limits.lower, limits.upper)
 
     def log_det(self, u: Vector) -> jax.Array:
         """The log of the Jacobian determinant of `constrain`, for each vector.

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, overload
 
 import equinox as eqx
-import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
 from jarp_eqx._text import short
+from jarp_eqx._tracing import overrides
 from jarp_eqx._transforms._program import Call, Output, Result
 from jarp_eqx._transforms._signature import (
     by_name,
@@ -34,11 +34,6 @@ class Replacement:
     name: str
     token: object
     fn: Any = dataclasses.field(compare=False)
-
-
-# The active replacements, innermost last. The context joins JAX's cache keys.
-# It is made at import, because a new context invalidates every compiled function.
-overrides = jax.make_user_context(())
 
 
 def check_name(name: object) -> None:

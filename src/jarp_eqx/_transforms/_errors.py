@@ -10,11 +10,11 @@ import jax
 from jax.extend.core import Jaxpr
 from jaxtyping import Array
 
+from jarp_eqx._frames import is_library
 from jarp_eqx._transforms._signature import name_of, named, underlying
 from jarp_eqx.tree._metadata import Box
 
 _T = TypeVar("_T")
-_LIBRARIES = ("jarp_eqx.", "jax.", "equinox.", "jaxtyping.")
 
 
 class _PathParameter(inspect.Parameter):
@@ -86,10 +86,6 @@ def trace_apart(
         lambda fn: jax.make_jaxpr(fn, return_shape=True)(*arrays), [fn]
     )
     return closed, rest
-
-
-def is_library(frame: types.FrameType) -> bool:
-    return frame.f_globals.get("__name__", "").startswith(_LIBRARIES)
 
 
 def hide_our_frames(error: BaseException) -> None:

@@ -15,8 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
+from jarp_eqx._frames import user_frame
 from jarp_eqx._options import option
-from jarp_eqx._transforms._errors import hide_our_frames, is_library
+from jarp_eqx._transforms._errors import hide_our_frames
 from jarp_eqx._transforms._program import Program, note_fallback
 from jarp_eqx._transforms._signature import name_of
 from jarp_eqx.tree._data import flatten, to_host_array
@@ -111,9 +112,7 @@ _lock = threading.RLock()
 
 
 def _warn(name: str, cause: str) -> None:
-    frame, level = sys._getframe(), 1
-    while frame.f_back and is_library(frame):
-        frame, level = frame.f_back, level + 1
+    frame, level = user_frame()
     site = frame.f_code.co_filename, frame.f_lineno
     with _lock:
         sites = _warned.setdefault(frame.f_code, set())

@@ -7,9 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jarp_eqx.lax._arguments import Expect, require
-
-# A longer list is stacked in parts: one program for it is slow to compile.
-_MAX_FUSED = 32
+from jarp_eqx.tree._batches import MAX_FUSED, stack_arrays
 
 
 @jax.jit
@@ -54,9 +52,8 @@ def first_true_index(conditions: Sequence[ArrayLike] | jax.Array) -> jax.Array:
             "first_true_index() conditions must broadcast together, but have the "
             f"shapes {', '.join(map(str, shapes))}."
         ) from None
-    if len(conditions) <= _MAX_FUSED:
+    if len(conditions) <= MAX_FUSED:
         return _first_in_list(list(conditions))
-    rows = [jnp.broadcast_to(condition, shape) for condition in conditions]
-    starts = range(0, len(rows), _MAX_FUSED)
-    stacks = [jnp.stack(rows[start : start + _MAX_FUSED]) for start in starts]
-    return _first_in_stack(jnp.concatenate(stacks))
+    return _first_in_stack(
+        stack_arrays([jnp.broadcast_to(c, shape) for c in conditions])
+    )

@@ -8,7 +8,8 @@ import jax.core
 import numpy as np
 
 from jarp_eqx._text import array_type, described
-from jarp_eqx._transforms._composite import Replacement, check_name, overrides
+from jarp_eqx._tracing import overrides
+from jarp_eqx._transforms._composite import Replacement, check_name
 from jarp_eqx._transforms._program import find
 from jarp_eqx.trace._blocks import block
 from jarp_eqx.tree._data import is_numeric

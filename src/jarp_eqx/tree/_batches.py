@@ -1,7 +1,7 @@
 """Batches: trees whose arrays all have one more leading axis."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import compress
 from typing import TypeVar
 
@@ -21,14 +21,14 @@ from jarp_eqx.tree._walk import leaf_paths, shown
 _T = TypeVar("_T")
 
 # Compiling takes milliseconds for each operand and result, so programs stay this small.
-_MAX_FUSED = 32
+MAX_FUSED = 32
 
 _stack = jax.jit(jnp.stack)
 _concatenate = jax.jit(jnp.concatenate)
 
 
 def _groups(items: Sequence[_T]) -> list[Sequence[_T]]:
-    return [items[i : i + _MAX_FUSED] for i in range(0, len(items), _MAX_FUSED)]
+    return [items[i : i + MAX_FUSED] for i in range(0, len(items), MAX_FUSED)]
 
 
 def stack_arrays(arrays: Sequence[ArrayLike]) -> Array:
@@ -59,6 +59,8 @@ def stack(trees: Iterable[_T], /) -> _T:
         >>> jarp.tree.stack([(jnp.int32(1), "m"), (jnp.int32(2), "m")])
         (Array([1, 2], dtype=int32), 'm')
     """
+    if isinstance(trees, Mapping | str) or not isinstance(trees, Iterable):
+        raise TypeError(f"stack takes a list of trees, got {described(trees)}.")
     if not (members := list(trees)):
         raise ValueError("stack needs at least one tree, got none.")
     advice = "Only arrays can be stacked: make it an array, or the same in all."
@@ -93,7 +95,7 @@ def rows_of(array: AnyArray) -> list[AnyArray]:
     """`list(array)`, with one program however long it is."""
     if isinstance(array, np.ndarray):
         return list(array)
-    rows, count = [], min(len(array), _MAX_FUSED)
+    rows, count = [], min(len(array), MAX_FUSED)
     while len(rows) < len(array):
         start = min(len(rows), len(array) - count)  # the last group overlaps
         rows[start:] = _some_rows(array, start, count)

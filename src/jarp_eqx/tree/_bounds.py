@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jarp_eqx._text import described, short
-from jarp_eqx.tree._data import NUMBERS, is_shaped, kind_rank
+from jarp_eqx.tree._data import NUMBERS, is_shaped, kind_rank, refuse_masked
 
 _Side: TypeAlias = ArrayLike | list[float] | None
 BoundsLike: TypeAlias = tuple[_Side, _Side]
@@ -93,8 +93,8 @@ class Bounds:
             inside = (array >= bounds.lower) & (array <= bounds.upper)
             if inside.all():
                 return
-            index = tuple(map(int, np.unravel_index(int(inside.argmin()), array.shape)))
-            found = np.asarray(array[index])[()]
+        index = np.unravel_index(np.argmin(np.asarray(inside)), array.shape)
+        found = np.asarray(array)[index]
         lower, upper = (
             np.broadcast_to(x, array.shape)[index] for x in (bounds.lower, bounds.upper)
         )
@@ -111,6 +111,7 @@ def _side(given: object, open_end: float, subject: str) -> np.ndarray:
             f"{subject}: bounds must be concrete, but one is traced. Use Python "
             "numbers or NumPy arrays, or set the bounds outside jit."
         )
+    refuse_masked(given, subject)
     side = np.asarray(open_end if given is None else given)
     if kind_rank(side.dtype) > 2:
         raise TypeError(f"{subject}: a bound must be real or None, got {short(given)}.")
