@@ -83,6 +83,8 @@ def work(model, x, folder):
             structure.unravel(flat / 2),
             jarp.filter_jit(lambda s, v: s.unravel(v / 2))(jitted_structure, flat),
         ),
+        "structure": (structure == jitted_structure, structure == jarp.ravel(like)[1]),
+        "unconstrain": structure.unconstrain(flat),
         "donation": after_donation(like),
         "capture": (values["h"][0], jarp.filter_jit(capture)(model, x)),
         "orbax": (restored, restored.rate),
@@ -90,12 +92,14 @@ def work(model, x, folder):
 
 
 def after_donation(model):
-    """A structure has its own copy of the field that is left out of the vector."""
+    """A structure has its own copy of the arrays that are left out of the vector."""
     model = jax.tree.map(lambda x: x + 0.25, model)
-    flat, structure = jarp.ravel(model)
+    keys = jax.vmap(jax.random.key)((9 * model.gain).astype(int))
+    flat, structure = jarp.ravel((model, keys))
     jax.jit(jnp.negative, donate_argnums=0)(model.offset).block_until_ready()
     assert model.offset.is_deleted()
-    return structure.unravel(flat)
+    model, keys = structure.unravel(flat)
+    return model, jax.random.key_data(keys)
 
 
 def gather(tree):
@@ -114,10 +118,15 @@ def local_rows(tree):
     return [sum(len(shard.data) for shard in x.addressable_shards) for x in leaves]
 
 
-def refusal(model):
+def shard(tree, axis_type):
+    mesh = jax.make_mesh((jax.device_count(),), ("i",), (axis_type,))
+    return jax.device_put(tree, NamedSharding(mesh, P("i")))
+
+
+def refusal(axis_type):
     """The error for a value that is out of bounds in the last process only."""
     try:
-        jarp.replace(model, gain=model.gain + 3 * (jnp.arange(8) == 7))
+        jarp.replace(problem()[0], gain=shard(np.float32([1] * 7 + [3]), axis_type))
     except ValueError as error:
         return str(error)
     return None
@@ -137,13 +146,11 @@ def main(rank, port, folder):
         cluster_detection_method="deactivate",
         initialization_timeout=60,
     )
-    mesh = jax.make_mesh((jax.device_count(),), ("i",), (AxisType.Auto,))
-    model, x = jax.device_put(problem(), NamedSharding(mesh, P("i")))
-    results = work(model, x, folder / "checkpoint")
+    results = work(*shard(problem(), AxisType.Auto), folder / "checkpoint")
     report = {
         "results": {name: gather(tree) for name, tree in results.items()},
         "local rows": {name: local_rows(results[name][0]) for name in SHARDED},
-        "refusal": refusal(model),
+        "refusals": [refusal(AxisType.Auto), refusal(AxisType.Explicit)],
     }
     (folder / f"{rank}.pickle").write_bytes(pickle.dumps(report))
     jax.distributed.shutdown()

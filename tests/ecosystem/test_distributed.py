@@ -56,7 +56,17 @@ def alone(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "name", ["step", "ravel", "unravel", "donation", "capture", "orbax"]
+    "name",
+    [
+        "step",
+        "ravel",
+        "unravel",
+        "structure",
+        "unconstrain",
+        "donation",
+        "capture",
+        "orbax",
+    ],
 )
 def test_equal_to_one_process(reports, alone, name):
     for report in reports:
@@ -90,4 +100,6 @@ def test_orbax_restores_the_trained_model_exactly(reports):
 
 def test_both_refuse_a_value_that_one_holds(reports):
     for report in reports:
-        assert report["refusal"].startswith("Model.gain[7] is ")
+        auto, explicit = report["refusals"]
+        assert auto == explicit
+        assert auto.startswith("Model.gain[7] is 3.0, which is outside its bounds")
