@@ -84,7 +84,7 @@ class derived(Generic[_T]):
 
     def __set_name__(self, owner: type, name: str) -> None:
         if owner.__getstate__ is object.__getstate__:
-            owner.__getstate__ = _plain_state
+            owner.__getstate__ = _plain_state  # pyright: ignore[reportAttributeAccessIssue]
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...

@@ -15,7 +15,13 @@ import numpy as np
 from jaxtyping import Array
 
 from jarp_eqx._tracing import is_tracing
-from jarp_eqx.tree._data import WIDE_DTYPES, is_key, is_too_wide, to_host_array
+from jarp_eqx.tree._data import (
+    WIDE_DTYPES,
+    gathered,
+    is_key,
+    is_too_wide,
+    to_host_array,
+)
 from jarp_eqx.tree._metadata import Box
 
 # An array, or the bytes of a NumPy array that JAX cannot take as it is.
@@ -32,6 +38,8 @@ def _copy(array: Array) -> Array:
         jax.core.eval_context(),
         jax.enable_x64() if wide else contextlib.nullcontext(),
     ):
+        if not array.is_fully_addressable:  # `device_put` takes only local arrays
+            return array.copy()
         return jax.device_put(array, may_alias=False)
 
 
@@ -92,4 +100,4 @@ def same_array(a: Any, b: Any) -> bool:
         return False
     if is_key(a):
         a, b = jax.random.key_data(a), jax.random.key_data(b)
-    return np.asarray(a).tobytes() == np.asarray(b).tobytes()
+    return gathered(a).tobytes() == gathered(b).tobytes()

@@ -22,7 +22,7 @@ from jarp_eqx._ravel._plan import Shape, Vector
 from jarp_eqx._ravel._stored import from_stored, to_stored
 from jarp_eqx._ravel._tables import entry_name, entry_names, entry_table, leaf_table
 from jarp_eqx._text import described
-from jarp_eqx.tree._data import AnyArray, is_number_list, refuse_masked
+from jarp_eqx.tree._data import AnyArray, gathered, is_number_list, refuse_masked
 from jarp_eqx.tree._table import Table
 
 _T = TypeVar("_T")
@@ -219,7 +219,7 @@ class Structure(Generic[_T]):
             return vector
         if not isinstance(x, jax.core.Tracer):
             limits.require_inside(
-                np.asarray(x, vector.dtype),
+                gathered(x).astype(vector.dtype),
                 lambda position: entry_name(self._layout, position),
             )
         return _limits.unconstrain(vector, limits.lower, limits.upper)

@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jarp_eqx._text import described, short
-from jarp_eqx.tree._data import NUMBERS, is_shaped, kind_rank, refuse_masked
+from jarp_eqx.tree._data import NUMBERS, gathered, is_shaped, kind_rank, refuse_masked
 
 _Side: TypeAlias = ArrayLike | list[float] | None
 BoundsLike: TypeAlias = tuple[_Side, _Side]
@@ -93,8 +93,8 @@ class Bounds:
             inside = (array >= bounds.lower) & (array <= bounds.upper)
             if inside.all():
                 return
-        index = np.unravel_index(np.argmin(np.asarray(inside)), array.shape)
-        found = np.asarray(array)[index]
+        index = np.unravel_index(np.argmin(gathered(inside)), array.shape)
+        found = gathered(array)[index]
         lower, upper = (
             np.broadcast_to(x, array.shape)[index] for x in (bounds.lower, bounds.upper)
         )

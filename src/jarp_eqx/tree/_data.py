@@ -6,6 +6,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import default_registry
@@ -121,6 +122,18 @@ def is_number_list(value: object) -> bool:
         isinstance(item, (*NUMBERS, np.number, np.bool_)) or is_number_list(item)
         for item in value
     )
+
+
+def gathered(array: object) -> np.ndarray:
+    """The whole of a concrete array. If it spans processes, they must all ask."""
+    if isinstance(array, jax.Array) and not (
+        array.is_fully_addressable or array.is_fully_replicated
+    ):
+        from jax.experimental.multihost_utils import process_allgather
+
+        with jax.core.eval_context():
+            array = process_allgather(array, tiled=True)
+    return np.asarray(array)
 
 
 def to_host_array(value: object, subject: str) -> np.ndarray:

@@ -49,8 +49,9 @@ def children(node: PyTree) -> dict[Hashable, PyTree] | None:
         return node
     pairs, data = jtu.flatten_one_level_with_keys(node)
     found: dict[Hashable, PyTree] = {path_text((key,)): child for key, child in pairs}
-    if len(found) < len(list(pairs)) and hasattr(node, "_fields"):
-        found = node._asdict()  # JAX 0.10 gives all of a named tuple's fields one key
+    if len(found) < len(list(pairs)) and isinstance(node, tuple):
+        # JAX 0.10 gives all of a named tuple's fields the first one's key.
+        found = dict(zip(getattr(node, "_fields", range(len(node))), node, strict=True))
     if dataclasses.is_dataclass(node):
         names = [field.name for field in dataclasses.fields(node)]
         if found.keys() <= set(names):
