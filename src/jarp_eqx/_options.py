@@ -84,7 +84,8 @@ def options(**changes: Unpack[Options]) -> Iterator[None]:
         typecheck (bool): Whether annotations are checked. On by default.
         fallback (str): What to do when JAX cannot trace a callback: run it in
             Python and `"warn"` (the default), do so but stay `"silent"`, or
-            `"raise"`.
+            `"raise"`. That also reaches a fallback compiled into our own
+            `filter_jit` or loops, but not one compiled into a `jax.jit`.
         explain_retrace (bool): Whether to log why a function is traced again.
             Off by default.
 

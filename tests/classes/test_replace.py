@@ -76,6 +76,11 @@ def test_every_kind_of_node():
     assert repr(new) == repr(make(2, "b"))
 
 
+def test_an_array_in_a_plain_static_field_warns_as_in_equinox():
+    with pytest.warns(UserWarning, match=r"Linear\.in_features is static"):
+        jarp.replace(NET, {"head.in_features": jnp.array(4)})
+
+
 def test_bad_arguments():
     with pytest.raises(TypeError, match="by pattern"):
         jarp.replace(NET, NET.head)

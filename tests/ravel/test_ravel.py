@@ -478,3 +478,10 @@ def test_a_structure_that_is_used_often_still_checks_each_tree():
     with pytest.raises(TypeError, match="was an array"):
         structure.ravel(tree | {"w": "text"})
     assert not structure.ravel(tree | {"w": None})[-6:].any()
+
+
+def test_a_float_that_would_overflow_the_vector_is_refused():
+    structure = jarp.ravel({"w": jnp.ones(2, "float16")})[1]
+    assert structure.ravel({"w": jnp.array([0.5, np.inf])}).tolist() == [0.5, np.inf]
+    with pytest.raises(ValueError, match=r"w holds .* the float16 vector cannot"):
+        structure.ravel({"w": jnp.array([0.5, 1e6])})

@@ -163,6 +163,10 @@ def define(cls: type | None = None, /, *, kw_only: bool = False) -> object:
     An assignment converts, checks and decides `auto()` anew; a refused one leaves
     the object as it was. Instances are not hashable.
 
+    Like the other decorators, it builds the class anew. So `__init_subclass__` runs
+    twice, the second time without class keywords; if that matters, derive from
+    `Module`.
+
     Examples:
         >>> @jarp.define
         ... class Particle:

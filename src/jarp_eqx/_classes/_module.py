@@ -151,7 +151,9 @@ class Module(eqx.Module, metaclass=ModuleMeta):
 
     The checks run after `__init__` and the converters, and before `__check_init__`.
     Axis names are shared between the fields. `class A(Module, kw_only=True)` makes
-    the fields of `A` keyword-only.
+    the fields of `A` keyword-only. The `__orig_class__` of a generic instance does not
+    survive a copy or a transform. The constructor is Equinox's, and does not guard
+    against an argument that contains itself.
 
     Examples:
         >>> class Line(jarp.Module):

@@ -13,6 +13,7 @@ from jaxtyping import PyTree
 from jarp_eqx._classes._checks import check_changed_fields
 from jarp_eqx._frames import user_frame
 from jarp_eqx._text import described, short
+from jarp_eqx.tree._data import flatten
 from jarp_eqx.tree._parts import parts, with_changes
 from jarp_eqx.tree._patterns import Patterns
 
@@ -74,6 +75,15 @@ def _change_fields(module: _M, changes: Mapping[str, object]) -> _M:
             f"{type(module).__name__} has no field {min(unknown)!r}; "
             f"its fields are {', '.join(fields)}."
         )
+    for name, value in changes.items():
+        metadata = fields[name].metadata
+        is_plain_static = metadata.get("static") and "converter" not in metadata
+        if is_plain_static and any(map(eqx.is_array, flatten(value)[0])):
+            warnings.warn(
+                f"{type(module).__name__}.{name} is static, so no transform will see "
+                "the array that is put in it. Convert it with .tolist().",
+                stacklevel=user_frame()[1],
+            )
     converters = {name: fields[name].metadata.get("converter") for name in changes}
     new = copy_with(
         module,

@@ -1,4 +1,4 @@
-"""Join leaves into the flat vector, refusing integers that it cannot hold."""
+"""Join leaves into the flat vector, refusing values that it cannot hold."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ from jarp_eqx._ravel._placement import host_target, replicated
 from jarp_eqx._ravel._plan import Plan, Shape, is_integer
 from jarp_eqx.tree._data import AnyArray, is_too_wide, kind_rank, to_host_array
 
-# The vector, and for each leaf that could lose an integer whether it does.
+# The vector, and for each leaf that could lose a value whether it does.
 _Joined = tuple[AnyArray, AnyArray | None]
 
 _dtype_of = operator.attrgetter("aval.dtype")  # quicker than a JAX array's `dtype`
@@ -25,8 +25,11 @@ _dtype_of = operator.attrgetter("aval.dtype")  # quicker than a JAX array's `dty
 
 @functools.cache
 def _can_lose(source: np.dtype, target: np.dtype) -> bool:
-    if not is_integer(source):
-        return False
+    if not is_integer(source):  # a float may be rounded, but must not overflow
+        are_inexact = min(kind_rank(source), kind_rank(target)) > 1
+        return are_inexact and float(jnp.finfo(source).max) > float(
+            jnp.finfo(target).max
+        )
     own = jnp.iinfo(source)
     if is_integer(target):
         return own.min < jnp.iinfo(target).min or own.max > jnp.iinfo(target).max
@@ -34,7 +37,10 @@ def _can_lose(source: np.dtype, target: np.dtype) -> bool:
 
 
 def _loses(xp: ModuleType, x: AnyArray, target: np.dtype) -> AnyArray:
-    """Decide in integers: a compiler may drop a cast to float and back."""
+    """Decide without the cast: a compiler may drop one to float and back."""
+    if not is_integer(x.dtype):
+        largest = jnp.finfo(x.dtype).dtype.type(jnp.finfo(target).max)
+        return (xp.isfinite(x) & (xp.abs(x) > largest)).any()
     own = jnp.iinfo(x.dtype)
     if is_integer(target):
         limits = jnp.iinfo(target)

@@ -102,7 +102,8 @@ def composite(
 
     It lowers to a `stablehlo.composite` whose operands are the arrays in the
     arguments, and whose attributes are their metadata. Under `grad`, `jvp` and
-    `vmap` the function's own operations take its place.
+    `vmap` the function's own operations take its place. `checkify` does not look
+    inside it.
 
     Args:
         fn: What the operation means. Leave it out to get a decorator.

@@ -51,7 +51,8 @@ def memoize() -> Iterator[None]:
 
     Effects and checkpoints are never merged. The block sees the calls made in it
     directly: a function that JAX traces by itself, such as a jitted one or a loop
-    body, counts as one call unless it has a block of its own.
+    body, counts as one call unless it has a block of its own. Composites and functions
+    with custom derivatives are not merged.
 
     Examples:
         >>> def f(x):

@@ -103,7 +103,10 @@ def partition(tree: PyTree, /) -> tuple[list[Any], Static]:
 
     Returns:
         The arrays, in JAX's leaf order; and the rest, as a hashable, picklable
-            PyTree without leaves. Both pass through a plain `jax.jit`.
+            PyTree without leaves. Both pass through a plain `jax.jit`. Two rests that
+            differ only in the order of a dict are equal, but compile apart so that each
+            keeps its order. One with an unhashable leaf, other than a set or a
+            dataclass, shares its compilation with no other.
 
     Examples:
         >>> arrays, static = jarp.tree.partition({"w": jnp.ones(2), "mode": "fit"})
