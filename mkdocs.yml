@@ -3,14 +3,21 @@ site_description: Declare once which parts of a JAX PyTree are arrays and which 
 
 nav:
   - Getting started: index.md
-  - Guides:
+  - Declare:
       - fields.md
-      - control-flow.md
-      - ravel.md
-      - contexts.md
+      - types.md
+  - Train:
+      - training.md
+      - calls.md
+      - devices.md
+  - Fit and sample: fitting.md
+  - Loop: loops.md
+  - Look inside: contexts.md
+  - Save: saving.md
   - Notebooks:
       - notebooks/training.ipynb
       - notebooks/ode_fit.ipynb
+      - notebooks/spring_mesh.ipynb
       - notebooks/control_flow.ipynb
   - Reference:
       - migration.md
