@@ -1,5 +1,6 @@
 """Marked classes that a new process can import. Stored pickles name them."""
 
+import dataclasses
 from collections.abc import Callable
 
 import equinox as eqx
@@ -57,6 +58,13 @@ def net(seed=0, **block):
     *keys, key = jax.random.split(jax.random.key(seed), 3)
     blocks = [Block(eqx.nn.Linear(4, 4, key=k), jnp.ones(4), **block) for k in keys]
     return Net(blocks, eqx.nn.Linear(4, 1, key=key))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Registered:
+    data: object
+    meta: object = dataclasses.field(metadata={"static": True})
 
 
 class Mesh(jarp.Module):

@@ -2,14 +2,17 @@
 
 import contextlib
 import functools
+import gc
 import os
 import subprocess
 import sys
 import textwrap
+import weakref
 from pathlib import Path
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 ROOT = Path(__file__).parent.parent
@@ -59,6 +62,16 @@ def compilations():
         yield seen
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def frees(call):
+    """Whether an array that `call` was given is gone afterwards."""
+    data = jnp.arange(3.0)
+    alive = weakref.ref(data)
+    call(data)
+    del data
+    gc.collect()
+    return alive() is None
 
 
 def primitives(fn, *args):

@@ -8,6 +8,8 @@ from typing import Any, Literal, TypedDict, Unpack
 
 
 class Options(TypedDict, total=False):
+    """The options as keywords, for type checkers."""
+
     typecheck: bool
     fallback: Literal["warn", "silent", "raise"]
     explain_retrace: bool

@@ -17,6 +17,8 @@ def array_type(array: Any) -> str:
 
 
 class _Short(reprlib.Repr):
+    """A repr that never reads an array, and shows no address of a function."""
+
     def repr1(self, x: Any, level: int) -> str:
         if eqx.is_array(x) or isinstance(x, jax.ShapeDtypeStruct):
             return array_type(x)

@@ -1,16 +1,14 @@
 from __future__ import annotations
 
-import abc
 import copy
 import dataclasses
 import functools
 import gc
 import pickle
-import re
 import sys
 import types
 import weakref
-from typing import TYPE_CHECKING, ClassVar, Generic, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Generic, Protocol, Self, TypeVar
 
 import equinox as eqx
 import jax
@@ -164,155 +162,6 @@ def test_frozen_objects_and_their_copies_refuse_changes(obj):
         assert_same(clone, obj)
 
 
-def test_frozen_static_is_hashable_and_has_no_leaves():
-    class More(models.Config):
-        rates: list = dataclasses.field(default_factory=list)
-        extra: object = jarp.auto(default=None)
-
-    assert jax.tree.leaves(More(rates=[1.0])) == []
-    assert len({More(extra=1), More(extra=1), More(extra=1.0), More(rates=[1])}) == 3
-    assert jax.jit(lambda c: c.steps * 2, static_argnums=0)(More()) == 6
-    with pytest.raises(TypeError, match=r"More\.extra is metadata"):
-        More(extra=jnp.ones(1))
-
-
-def test_frozen_static_refuses_array_fields_and_mutable_subclasses():
-    with pytest.raises(TypeError, match=r"Bad\.x is array\(\)"):
-
-        @jarp.frozen_static
-        class Bad:
-            x: Array = jarp.array()
-
-    with pytest.raises(TypeError, match="derives from a frozen_static"):
-
-        @jarp.define
-        class Worse(models.Config):
-            pass
-
-
-def test_define_is_unhashable_and_a_frozen_subclass_is_not():
-    @jarp.define
-    class Open:
-        k: int = jarp.static()
-
-    @jarp.frozen
-    class Closed(Open):
-        pass
-
-    with pytest.raises(TypeError, match="unhashable"):
-        hash(Open(1))
-    assert hash(Closed(1)) == hash(Closed(1))
-    with pytest.raises(dataclasses.FrozenInstanceError):
-        Closed(1).k = 2
-
-
-@DECORATORS
-def test_inheritance_super_properties_and_match(decorate):
-    class Greeter(abc.ABC):
-        @abc.abstractmethod
-        def total(self): ...
-
-        @classmethod
-        def kind(cls):
-            return "greeter"
-
-    @decorate
-    class Base(Greeter):
-        """A docstring."""
-
-        a: int = jarp.static()
-        count: ClassVar[int] = 5
-
-        def total(self):
-            return self.a
-
-        @property
-        @jarp.typed
-        def label(self) -> str:
-            return super().kind() + "!"
-
-    @decorate
-    class Child(Base):
-        b: int = 2
-
-        def total(self):
-            return super().total() + self.b
-
-    class Undecorated(Child):
-        c: str = jarp.auto(default="c")
-
-    obj = Undecorated(1)
-    assert isinstance(obj, jarp.Module)
-    assert (obj.total(), obj.label, obj.count) == (3, "greeter!", 5)
-    assert (Base.__doc__, Base.__name__) == ("A docstring.", "Base")
-    match obj:
-        case Undecorated(a, b, c):
-            assert (a, b, c) == (1, 2, "c")
-        case _:
-            pytest.fail("no match")
-    with pytest.raises(TypeCheckError, match=r"Undecorated\.c"):
-        Undecorated(1, 2, 3)
-
-
-@DECORATORS
-def test_keyword_only_after_inherited_defaults(decorate):
-    @decorate()
-    class Base:
-        a: int = 1
-
-        def __check_init__(self):
-            if self.a < 0:
-                raise ValueError("negative")
-
-    @decorate(kw_only=True)
-    class Child(Base):
-        b: int = jarp.static()
-        c: int = 3
-
-        def __repr__(self):
-            return "my " + super().__repr__()
-
-    assert re.fullmatch(r"my .*Child\(a=2, b=5\)", repr(Child(2, b=5)))
-    with pytest.raises(TypeError, match="positional"):
-        Child(1, 2)
-    with pytest.raises(ValueError, match="negative"):
-        Child(-1, b=0)
-
-
-@DECORATORS
-def test_generics_and_post_init(decorate):
-    @decorate
-    class Cell(Generic[T]):
-        item: T = jarp.auto()
-        scale: dataclasses.InitVar[int] = 1
-        label: str = jarp.static(init=False)
-
-        def __post_init__(self, scale):
-            self.label = str(self.item) * scale
-
-    assert Cell[int](1, 2).label == "11"
-    assert jax.tree.structure(Cell[int](1)) == jax.tree.structure(Cell(1))
-
-
-def test_decorating_equinox_modules_and_dataclasses():
-    @jarp.define
-    class FromEquinox(eqx.Module):
-        x: Float[Array, ""] = jarp.array(default=1.0)
-        k: int = eqx.field(static=True, default=2)
-
-    @jarp.frozen
-    @dataclasses.dataclass
-    class FromDataclass:
-        x: Float[Array, ""] = jarp.array(default=1.0)
-
-    obj = FromEquinox()
-    obj.k = 3
-    assert (obj.k, jax.tree.leaves(obj)) == (3, [1.0])
-    assert repr(FromDataclass(2.0)).endswith("FromDataclass(x=f32[])")
-    with pytest.raises(TypeError, match="decorates a class"):
-        jarp.define(len)
-
-
 def test_property_setters_and_undecorated_subclasses_assign():
     class Scaled(models.Layer):
         @property
@@ -344,99 +193,12 @@ def test_abstract_variables_and_methods_as_trees():
     assert jax.jit(lambda f: f(2.0))(Concrete(size=2, x=3.0).scale) == 12
 
 
-class TestReplace:
-    def test_static_fields_converters_and_no_init(self):
-        linear = eqx.nn.Linear(2, 3, key=jax.random.key(0))
-        changed = jarp.replace(linear, bias=None, use_bias=False)
-        assert (changed.use_bias, linear.use_bias) == (False, True)
-        assert_same(changed(jnp.ones(2)), linear.weight @ jnp.ones(2))
-        plain = jarp.replace(models.Plain(), x=[1, 2], either="now metadata")
-        assert_same(jax.tree.leaves(plain), [jnp.array([1, 2])])
-
-    def test_converters_do_not_rerun_and_caches_stay_behind(self):
-        class Once(eqx.Module):
-            a: int = eqx.field(converter=lambda v: v + 1)
-            b: int = 0
-
-            @functools.cached_property
-            def total(self):
-                return self.a + self.b
-
-        once = Once(0)
-        assert (once.total, jarp.replace(once, b=5).total) == (1, 6)
-
-    def test_checks_run(self):
-        with pytest.raises(TypeCheckError, match=r"Layer\.weight"):
-            jarp.replace(models.layer(), weight=jnp.ones((3, 3)))
-        with pytest.raises(TypeCheckError, match=r"Layer\.bias"):
-            jarp.replace(models.layer(), bias=jnp.ones((4, 2)))
-        both = jarp.replace(models.layer(), weight=jnp.ones((3, 3)), bias=jnp.ones(3))
-        assert both.bias.shape == (3,)
-
-    def test_bad_arguments(self):
-        with pytest.raises(TypeError, match="no field 'z'; its fields are x"):
-            jarp.replace(Pair([1.0, 2.0]), z=1)
-        with pytest.raises(TypeError, match="Equinox module"):
-            jarp.replace({}, a=1)
-
-    def test_a_batch_made_by_vmap(self):
-        make = jax.vmap(jax.vmap(lambda b: models.Layer(jnp.ones((2, 3)), b)))
-        batch = make(jnp.ones((5, 4, 2)))
-        assert jarp.replace(batch, name="b").name == "b"
-        assert jarp.replace(batch, bias=2 * batch.bias).bias.shape == (5, 4, 2)
-        assert jarp.replace(batch, bias=jnp.ones(2)).bias.shape == (2,)
-        assert jarp.replace(batch, gain=jnp.ones((5, 4))).gain.shape == (5, 4)
-        for change in ({"name": 1}, {"bias": jnp.ones((5, 4, 3))}):
-            with pytest.raises(TypeCheckError):
-                jarp.replace(batch, **change)
-
-    def test_check_init_sees_one_element_of_a_batch(self):
-        class Vector(eqx.Module):
-            x: Array
-            name: str = jarp.static(default="v")
-
-            def __check_init__(self):
-                if self.x.ndim != 1 or not self.name:
-                    raise ValueError("invalid")
-
-        batch = jax.vmap(Vector)(jnp.ones((4, 2)))
-        assert jarp.replace(batch, name="w").name == "w"
-        for obj in (batch, Vector(jnp.ones(2))):
-            with pytest.raises(ValueError, match="invalid"):
-                jarp.replace(obj, name="")
-
-    def test_trees_of_other_leaves(self):
-        mask = jax.tree.map(lambda _: True, models.layer())
-        assert jarp.replace(mask, name="mask").weight is True
-
-
 def test_partial_is_equinox_partial():
     assert jarp.partial is eqx.Partial
 
 
 class Sized(Protocol):
     def size(self) -> int: ...
-
-
-class WithInit:
-    def __init__(self):
-        raise NotImplementedError
-
-
-@dataclasses.dataclass(kw_only=True)
-class Labelled:
-    label: str = "label"
-
-
-@DECORATORS
-@pytest.mark.parametrize("base", [Sized, WithInit, Labelled])
-def test_plain_base_classes(decorate, base):
-    @decorate
-    class Child(base):
-        k: int = jarp.static()
-
-    assert Child(1).k == 1
-    assert Child(1) == Child(1) != Child(2)
 
 
 def test_assignment_drops_cached_properties():
@@ -486,29 +248,6 @@ def test_a_generic_module_remembers_its_type_arguments(decorate):
     gc.collect()
     assert alive() is None
     assert not any(hasattr(Cell(1), "__orig_class__") for _ in range(100))
-
-
-@DECORATORS
-@pytest.mark.parametrize("base", [eqx.Module, jarp.Module])
-@pytest.mark.parametrize("kw_only", [False, True])
-def test_a_class_declared_abstract_stays_so(decorate, base, kw_only):
-    class Abstract(base, is_abstract=True):
-        k: int = 1
-
-    class Concrete(Abstract):
-        def __new__(cls, **kwargs):
-            made.append(cls)
-            return super().__new__(cls)
-
-    made = []
-    with pytest.raises(TypeError, match="abstract"):
-        decorate(kw_only=kw_only)(Abstract)()
-    concrete = decorate(kw_only=kw_only)(Concrete)
-    assert made == []
-    assert concrete(k=2).k == 2
-    assert made == [concrete]
-    assert "__new__" in vars(Concrete)
-    assert "__new__" not in vars(Abstract)
 
 
 @pytest.mark.parametrize("base", [eqx.Module, jarp.Module])

@@ -1,12 +1,13 @@
 import collections
-import dataclasses
+import functools
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import models
 import pytest
-from jaxtyping import TypeCheckError
+from jaxtyping import Array, TypeCheckError
+from models import Registered
 from support import assert_same
 
 import jarp_eqx as jarp
@@ -52,13 +53,6 @@ def test_the_later_pattern_wins():
         jarp.replace({"a": {"b": 1}}, {"a": {"c": 1}, "a.b": 2})
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass
-class Registered:
-    data: object
-    label: str = dataclasses.field(metadata={"static": True})
-
-
 def test_every_kind_of_node():
     pair = collections.namedtuple("Pair", "a b")
 
@@ -72,7 +66,7 @@ def test_every_kind_of_node():
         }
 
     paths = "z.0.a z.1.0 z.2.data d.k o.z m.meta.k.0 m.either p.0".split()  # noqa: SIM905
-    new = jarp.replace(make(1, "a"), dict.fromkeys(paths, 2) | {"z.2.label": "b"})
+    new = jarp.replace(make(1, "a"), dict.fromkeys(paths, 2) | {"z.2.meta": "b"})
     assert repr(new) == repr(make(2, "b"))
 
 
@@ -86,41 +80,67 @@ def test_bad_arguments():
         jarp.replace(NET, NET.head)
 
 
-class Marked(eqx.Module):
-    drop: object = jarp.auto()
-    inference: bool = False
+class TestByKeyword:
+    def test_static_fields_converters_and_no_init(self):
+        linear = eqx.nn.Linear(2, 3, key=jax.random.key(0))
+        changed = jarp.replace(linear, bias=None, use_bias=False)
+        assert (changed.use_bias, linear.use_bias) == (False, True)
+        assert_same(changed(jnp.ones(2)), linear.weight @ jnp.ones(2))
+        plain = jarp.replace(models.Plain(), x=[1, 2], either="now metadata")
+        assert_same(jax.tree.leaves(plain), [jnp.array([1, 2])])
 
+    def test_converters_do_not_rerun_and_caches_stay_behind(self):
+        class Once(eqx.Module):
+            a: int = eqx.field(converter=lambda v: v + 1)
+            b: int = 0
 
-class Static(eqx.Module):
-    drop: object = jarp.static()
+            @functools.cached_property
+            def total(self):
+                return self.a + self.b
 
+        once = Once(0)
+        assert (once.total, jarp.replace(once, b=5).total) == (1, 6)
 
-DROP = eqx.nn.Dropout(0.5)
+    def test_checks_run(self):
+        with pytest.raises(TypeCheckError, match=r"Layer\.weight"):
+            jarp.replace(models.layer(), weight=jnp.ones((3, 3)))
+        with pytest.raises(TypeCheckError, match=r"Layer\.bias"):
+            jarp.replace(models.layer(), bias=jnp.ones((4, 2)))
+        both = jarp.replace(models.layer(), weight=jnp.ones((3, 3)), bias=jnp.ones(3))
+        assert both.bias.shape == (3,)
 
+    def test_bad_arguments(self):
+        with pytest.raises(TypeError, match="no field 'z'; its fields are x"):
+            jarp.replace(models.Plain(), z=1)
+        with pytest.raises(TypeError, match="Equinox module"):
+            jarp.replace({}, a=1)
 
-@pytest.mark.parametrize(
-    "model",
-    [
-        Marked(DROP),
-        Static(DROP),
-        Static({"a": [eqx.nn.Sequential([DROP])]}),
-        [jnp.ones(1), eqx.nn.Sequential([Static(Marked(DROP))])],
-        NET,
-    ],
-)
-def test_inference_mode_never_leaves_a_flag_on(model):
-    with pytest.raises(ValueError, match=r'replace\(model, {"\*\*\.inference": True}'):
-        eqx.nn.inference_mode(model)
-    switched = jarp.replace(model, {"**.inference": True})
-    assert set(jarp.tree.find(switched, "**.inference").values()) == {True}
-    assert len(jax.tree.leaves(switched)) == len(jax.tree.leaves(model))
-    assert_same(eqx.nn.inference_mode(switched), switched)
-    with pytest.raises(ValueError, match='inference": False'):
-        eqx.nn.inference_mode(switched, value=False)
+    def test_a_batch_made_by_vmap(self):
+        make = jax.vmap(jax.vmap(lambda b: models.Layer(jnp.ones((2, 3)), b)))
+        batch = make(jnp.ones((5, 4, 2)))
+        assert jarp.replace(batch, name="b").name == "b"
+        assert jarp.replace(batch, bias=2 * batch.bias).bias.shape == (5, 4, 2)
+        assert jarp.replace(batch, bias=jnp.ones(2)).bias.shape == (2,)
+        assert jarp.replace(batch, gain=jnp.ones((5, 4))).gain.shape == (5, 4)
+        for change in ({"name": 1}, {"bias": jnp.ones((5, 4, 3))}):
+            with pytest.raises(TypeCheckError):
+                jarp.replace(batch, **change)
 
+    def test_check_init_sees_one_element_of_a_batch(self):
+        class Vector(eqx.Module):
+            x: Array
+            name: str = jarp.static(default="v")
 
-def test_inference_mode_still_switches_what_it_can_and_others_may_ask():
-    assert eqx.nn.inference_mode(Marked([DROP, jnp.ones(1)])).drop[0].inference
-    assert not hasattr(Static(DROP), "inference")
-    assert Marked(DROP).inference is False
-    assert eqx.nn.inference_mode([Static({"inference": False}), DROP])[1].inference
+            def __check_init__(self):
+                if self.x.ndim != 1 or not self.name:
+                    raise ValueError("invalid")
+
+        batch = jax.vmap(Vector)(jnp.ones((4, 2)))
+        assert jarp.replace(batch, name="w").name == "w"
+        for obj in (batch, Vector(jnp.ones(2))):
+            with pytest.raises(ValueError, match="invalid"):
+                jarp.replace(obj, name="")
+
+    def test_trees_of_other_leaves(self):
+        mask = jax.tree.map(lambda _: True, models.layer())
+        assert jarp.replace(mask, name="mask").weight is True

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_same, counted, primitives
+from support import assert_same, counted, frees, primitives
 
 import jarp_eqx as jarp
 from jarp_eqx import lax
@@ -328,12 +328,7 @@ def capturing(data):
     ],
 )
 def test_a_failed_trace_frees_the_jax_arrays_that_it_captured(call):
-    data = jnp.ones(3)
-    alive = weakref.ref(data)
-    call(capturing(data))
-    del data
-    gc.collect()
-    assert alive() is None
+    assert frees(lambda data: call(capturing(data)))
 
 
 @pytest.mark.usefixtures("silent")

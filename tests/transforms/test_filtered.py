@@ -1,6 +1,4 @@
 import functools
-import gc
-import weakref
 
 import equinox as eqx
 import jax
@@ -8,7 +6,7 @@ import jax.numpy as jnp
 import models
 import pytest
 from jax.sharding import PartitionSpec as P
-from support import assert_same, compilations, counted
+from support import assert_same, compilations, counted, frees
 
 import jarp_eqx as jarp
 
@@ -116,12 +114,7 @@ def test_caches_die_with_the_function(transform):
     def call(data):
         jarp.filtered(transform)(lambda x, tag: (x + data, tag))(X, "a")
 
-    data = jnp.ones(3)
-    alive = weakref.ref(data)
-    call(data)
-    del data
-    gc.collect()
-    assert alive() is None
+    assert frees(call)
 
 
 def test_bad_transforms():

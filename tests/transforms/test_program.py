@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import models
 import pytest
-from support import counted
+from support import counted, frees
 
 import jarp_eqx as jarp
 from jarp_eqx import lax
@@ -230,12 +230,7 @@ def test_an_entry_whose_key_changed_can_still_be_dropped():
         jarp.filter_jit(lambda c: data * c.n)(config)
         config.n = 2
 
-    data = jnp.ones(3)
-    alive = weakref.ref(data)
-    call(data)
-    del data
-    gc.collect()
-    assert alive() is None
+    assert frees(call)
 
 
 def test_unused_donations_warn_only_if_asked():

@@ -1,5 +1,4 @@
 import collections
-import dataclasses
 import fnmatch
 
 import equinox as eqx
@@ -11,6 +10,7 @@ import optax
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from models import Registered
 from support import assert_same
 
 import jarp_eqx as jarp
@@ -18,13 +18,6 @@ from jarp_eqx.tree import find, mask
 
 NET = models.net()
 Pair = collections.namedtuple("Pair", "left right")
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass
-class Registered:
-    data: object
-    label: str = dataclasses.field(metadata={"static": True})
 
 
 def true_paths(tree):
@@ -53,7 +46,7 @@ def test_find_gives_the_matches_in_tree_order(pattern, paths):
 def test_find_gives_the_very_values_in_every_kind_of_node():
     x = jnp.ones(1)
     tree = {"z": Pair(x, [Registered({3: x}, "a")]), "a.b": x, "net": NET}
-    assert find(tree, "z.right.0.label") == {"z.right.0.label": "a"}
+    assert find(tree, "z.right.0.meta") == {"z.right.0.meta": "a"}
     for path in ("z.left", "z.right.0.data.3", "a.b"):
         assert find(tree, path)[path] is x
     assert list(find(tree, "a")) == ["a.b"]

@@ -1,5 +1,4 @@
 import collections
-import dataclasses
 import functools
 import pickle
 import types
@@ -14,19 +13,13 @@ import optree
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from models import Registered
 from support import assert_same, counted
 
 import jarp_eqx as jarp
 from jarp_eqx.tree import combine, is_data, partition
 
 Point = collections.namedtuple("Point", "x y")
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass
-class Registered:
-    data: object
-    meta: object = dataclasses.field(metadata={"static": True})
 
 
 class Backwards(collections.namedtuple("Backwards", "a b")):

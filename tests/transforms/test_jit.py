@@ -2,11 +2,9 @@ import collections
 import concurrent.futures
 import dataclasses
 import functools
-import gc
 import inspect
 import logging
 import pickle
-import weakref
 
 import equinox as eqx
 import jax
@@ -16,7 +14,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_same, compilations, counted, primitives
+from support import assert_same, compilations, counted, frees, primitives
 
 import jarp_eqx as jarp
 from jarp_eqx._transforms import _equinox_jit, _jit, _program
@@ -239,7 +237,7 @@ class Scaler:
 @pytest.mark.parametrize(
     "call",
     [
-        lambda data: jarp.filter_jit(lambda x: x + data)(jnp.ones(1000)),
+        lambda data: jarp.filter_jit(lambda x: x + data)(jnp.ones(3)),
         lambda data: jarp.filter_jit(Scaler(data).apply)(X),
         lambda data: jarp.filter_jit(jarp.partial(lambda k, x: x * data.sum(), 1))(X),
         lambda data: jarp.filter_jit(lambda: data, donate="all")(),
@@ -247,12 +245,7 @@ class Scaler:
     ],
 )
 def test_caches_die_with_the_function(call):
-    data = jnp.arange(1000.0)
-    alive = weakref.ref(data)
-    call(data)
-    del data
-    gc.collect()
-    assert alive() is None
+    assert frees(call)
 
 
 @jarp.filter_jit
