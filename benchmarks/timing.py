@@ -10,7 +10,7 @@ import time
 import jax
 
 
-def warm(contenders, rounds=301, seconds_per_round=0.002):
+def warm(contenders, rounds=101, seconds_per_round=0.02):
     """The median seconds per call, from rounds that interleave the contenders."""
 
     def run(fn, calls):

@@ -20,8 +20,6 @@ from jarp_eqx.tree._declared import Declared, Role
 from jarp_eqx.tree._metadata import detach
 from jarp_eqx.tree._walk import join, path_text
 
-_AS_USUAL = contextlib.nullcontext()
-
 
 class FieldOptions(TypedDict, total=False):
     """The options of every marker, for type checkers."""
@@ -46,25 +44,27 @@ class DataOptions(FieldOptions, total=False):
 
 
 def _to_array(
-    value: object, subject: str, as_float: bool
+    value: object, subject: str, wants_floats: Callable[[], bool]
 ) -> jax.Array | jax.ShapeDtypeStruct:
     if isinstance(value, jax.Array):
         weak = getattr(value, "weak_type", False)
         return jax.lax.convert_element_type(value, value.dtype) if weak else value
     if isinstance(value, jax.ShapeDtypeStruct):
         return value
-    if as_float and isinstance(value, int | list):
+    if isinstance(value, int | list) and wants_floats():
         value = jax.tree.map(lambda x: float(x) if type(x) is int else x, value)
     return jnp.asarray(to_host_array(value, subject))
 
 
-def _to_arrays(value: PyTree, subject: str, as_float: bool) -> PyTree:
+def _to_arrays(value: PyTree, subject: str, wants_floats: Callable[[], bool]) -> PyTree:
     if not jax.tree_util.is_tree_node(type(value)):
-        return _to_array(value, subject, as_float)
+        return _to_array(value, subject, wants_floats)
     flatten(value)  # refuses a cycle
     # optree, unlike `jax.tree.map`, keeps the order of dicts.
     return flatten_in_order(value, is_number_list).spec.unflatten(
-        _to_array(leaf, join(subject, path_text(keys)) if keys else subject, as_float)
+        _to_array(
+            leaf, join(subject, path_text(keys)) if keys else subject, wants_floats
+        )
         for keys, leaf in jax.tree.leaves_with_path(value, is_number_list)
     )
 
@@ -75,16 +75,18 @@ class Converter(Declared):
 
     own: Callable[[Any], object] | None = None
     subject: str = "field"
-    # Asked at the first value, when the names in the field's annotation exist.
+    # Asked at the first Python int, when the names in the field's annotation exist.
     wants_floats: Callable[[], bool] = bool
 
     def __call__(self, value: Any) -> Any:
         if self.own is not None:
             value = self.own(value)
-        if self.role == "array":
+        if self.role == "array" and self.bounds is None:
+            value = _to_arrays(value, self.subject, self.wants_floats)
+        elif self.role == "array":
             # Under jit a number would become a tracer, whose bounds cannot be checked.
-            with jax.ensure_compile_time_eval() if self.bounds else _AS_USUAL:
-                value = _to_arrays(value, self.subject, self.wants_floats())
+            with jax.ensure_compile_time_eval():
+                value = _to_arrays(value, self.subject, self.wants_floats)
         if self.bounds is not None:
             for leaf in flatten(value)[0]:
                 self.bounds.check(leaf, self.subject)

@@ -3,9 +3,9 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
 import equinox as eqx
 import jax
@@ -19,8 +19,6 @@ from jarp_eqx.tree._data import AnyArray, is_too_wide, kind_rank, to_host_array
 
 # The vector, and for each leaf that could lose a value whether it does.
 _Joined = tuple[AnyArray, AnyArray | None]
-
-_dtype_of = operator.attrgetter("aval.dtype")  # quicker than a JAX array's `dtype`
 
 
 @functools.cache
@@ -85,7 +83,7 @@ def _join_compiled(plan: Plan, batch: Shape, *leaves: jax.Array) -> _Joined:
 
 
 def _join_on_host(leaves: Sequence[AnyArray], plan: Plan, batch: Shape) -> _Joined:
-    dtypes = set(map(operator.attrgetter("dtype"), leaves))
+    dtypes = set(each("dtype", leaves))
     if not batch and not plan.split_complex and dtypes == {plan.dtype}:
         with contextlib.suppress(BufferError, TypeError):  # not all are plain buffers
             return np.frombuffer(b"".join(leaves), plan.dtype), None
@@ -95,11 +93,19 @@ def _join_on_host(leaves: Sequence[AnyArray], plan: Plan, batch: Shape) -> _Join
 
 def is_on_device(leaves: Sequence[object]) -> bool:
     """Whether all are concrete JAX arrays, which is quick to tell for many."""
-    kinds = set(map(type, leaves))
-    return all(
-        issubclass(cls, jax.Array) and not issubclass(cls, jax.core.Tracer)
-        for cls in kinds
-    )
+    return _are_on_device(frozenset(map(type, leaves)))
+
+
+@functools.lru_cache(maxsize=64)
+def _are_on_device(types: frozenset[type]) -> bool:
+    is_concrete = not any(issubclass(cls, jax.core.Tracer) for cls in types)
+    return is_concrete and all(issubclass(cls, jax.Array) for cls in types)
+
+
+def each(name: Literal["shape", "dtype"], arrays: Sequence[AnyArray]) -> Iterator[Any]:
+    """An attribute of many arrays. A JAX array's own is a slow Python property."""
+    path = f"aval.{name}" if is_on_device(arrays) else name
+    return map(operator.attrgetter(path), arrays)
 
 
 def from_host(leaves: list[Any], path_of: Callable[[int], str]) -> list[Any]:
@@ -107,7 +113,9 @@ def from_host(leaves: list[Any], path_of: Callable[[int], str]) -> list[Any]:
 
     So too for a 64-bit JAX array, once those types are off.
     """
-    if is_on_device(leaves) and not any(map(is_too_wide, set(map(_dtype_of, leaves)))):
+    if is_on_device(leaves) and not any(
+        map(is_too_wide, {x.aval.dtype for x in leaves})
+    ):
         return leaves
     converted = []
     for index, leaf in enumerate(leaves):

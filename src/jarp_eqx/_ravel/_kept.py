@@ -32,15 +32,16 @@ def _is_concrete(array: object) -> bool:
     return isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
 
 
+_compiled_copy = jax.jit(jnp.copy)
+
+
 def _copy(array: Array) -> Array:
     wide = is_too_wide(array.dtype)  # the copy must not narrow it
     with (
         jax.core.eval_context(),
         jax.enable_x64() if wide else contextlib.nullcontext(),
     ):
-        if not array.is_fully_addressable:  # `device_put` takes only local arrays
-            return array.copy()
-        return jax.device_put(array, may_alias=False)
+        return _compiled_copy(array)
 
 
 def keep(array: Any) -> Kept:

@@ -64,6 +64,8 @@ def limits_of(
             'ravel takes bounds by pattern, as in bounds={"**.rate": (0, None)}; got '
             f"{described(given)}."
         )
+    if not given and not any(part.declared and part.declared.bounds for part in found):
+        return None
     patterns = Patterns(given, "ravel(bounds=)").check([part.path for part in found])
     pairs = list(given.values())
     parsed: dict[int, Bounds] = {}

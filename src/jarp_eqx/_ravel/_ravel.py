@@ -12,25 +12,22 @@ import numpy as np
 from jaxtyping import PyTree
 
 from jarp_eqx._ravel._entries import Entries
-from jarp_eqx._ravel._join import from_host, join
+from jarp_eqx._ravel._join import each, from_host, is_on_device, join
 from jarp_eqx._ravel._kept import keep
 from jarp_eqx._ravel._layout import Layout
 from jarp_eqx._ravel._limits import limits_of
 from jarp_eqx._ravel._plan import plan_for
-from jarp_eqx._ravel._selection import choose
+from jarp_eqx._ravel._selection import Choice, accepts, choose, is_predicate
 from jarp_eqx._ravel._structure import Structure, assemble
 from jarp_eqx.tree._bounds import BoundsLike
-from jarp_eqx.tree._bridge import flatten_in_order
-from jarp_eqx.tree._data import is_numeric, refuse_masked
+from jarp_eqx.tree._bridge import Flat, flatten_in_order
+from jarp_eqx.tree._data import WIDE_DTYPES, is_numeric, refuse_masked
 from jarp_eqx.tree._declared import fixes_or_bounds
 from jarp_eqx.tree._partition import partition_flat
-from jarp_eqx.tree._parts import leaf_parts, parts
+from jarp_eqx.tree._parts import Part, leaf_parts, parts
 from jarp_eqx.tree._walk import leaf_paths, shown
 
 _T = TypeVar("_T")
-
-_dtype_of = operator.attrgetter("dtype")
-_shape_of = operator.attrgetter("shape")
 
 
 def ravel(
@@ -71,47 +68,62 @@ def ravel(
         {'w': Array([2., 3.], dtype=float32), 'unit': 'm'}
     """
     flat = flatten_in_order(tree)
-    # Most trees need no paths, and finding them takes longer than all the rest.
-    is_marked = bounds is not None or any(map(fixes_or_bounds, flat.node_types))
-    found = parts(tree) if is_marked or select is not eqx.is_array else []
-    choices = choose(found, select) if found else []
+    found, choices = _choose(tree, flat, select, has_bounds=bounds is not None)
     is_chosen = [choice is not False for choice in choices]
     arrays, static = partition_flat(tree, flat, is_chosen or None)
-    is_array = static.skeleton.roles.is_array
-    if static.skeleton.roles.has_numpy:
-        for index in compress(range(len(is_array)), is_array):
-            if isinstance(flat.leaves[index], np.ma.MaskedArray):
-                refuse_masked(flat.leaves[index], shown(leaf_paths(tree)[index]))
-    if found:
-        selected = tuple(compress(is_chosen, is_array))
-    else:
-        selected = tuple(map(is_numeric, map(_dtype_of, arrays)))
+    roles = static.skeleton.roles
+    if roles.has_numpy:
+        _refuse_masked_leaves(tree, flat)
+    dtypes = () if choices else tuple(each("dtype", arrays))
+    flags = compress(is_chosen, roles.is_array) if choices else map(is_numeric, dtypes)
+    selected = tuple(flags)
 
     def path_of(index: int) -> str:  # there is no layout to ask yet
-        paths = compress(leaf_paths(tree), is_array)
+        paths = compress(leaf_paths(tree), roles.is_array)
         return shown(list(compress(paths, selected))[index])
 
-    leaves = from_host(list(compress(arrays, selected)), path_of)
-    kept = list(compress(arrays, map(operator.not_, selected)))
-    entries = {}
+    leaves, kept, entries = arrays, [], {}
+    is_ready = dtypes and all(selected) and WIDE_DTYPES.isdisjoint(dtypes)
+    if not (is_ready and is_on_device(arrays)):
+        leaves = from_host(list(compress(arrays, selected)), path_of)
+        kept = list(compress(arrays, map(operator.not_, selected)))
+        dtypes = tuple(each("dtype", leaves))
     for index, choice in enumerate(compress(choices, is_chosen)):
         if isinstance(choice, np.ndarray):
             kept.append(leaves[index])
             entries[index] = Entries(choice)
             leaves[index] = entries[index].take(leaves[index])
-    plan = plan_for(map(_shape_of, leaves), map(_dtype_of, leaves), bool(split_complex))
-    if plan.size == 0 and any(isinstance(x, float) for x in static.skeleton.metadata):
+    plan = plan_for(each("shape", leaves), dtypes, bool(split_complex))
+    if not plan.size and any(isinstance(x, float) for x in static.skeleton.metadata):
         warnings.warn(
             "The vector is empty, since Python floats are metadata. To take them in, "
             "pass select=eqx.is_inexact_array_like, or make them arrays.",
             stacklevel=2,
         )
-    limits = None
-    if is_marked:
-        chosen = list(compress(leaf_parts(found), is_chosen))
-        limits = limits_of(
-            found, chosen, plan, entries, {} if bounds is None else bounds
-        )
-    shapes = tuple(map(np.shape, arrays)) if kept else plan.shapes
+    chosen = list(compress(leaf_parts(found), is_chosen))
+    limits = limits_of(found, chosen, plan, entries, {} if bounds is None else bounds)
+    shapes = tuple(getattr(x, "shape", ()) for x in arrays) if kept else plan.shapes
     layout = Layout(static, shapes, selected, plan, entries, limits)
     return join(leaves, plan, (), layout.path_of), assemble(layout, map(keep, kept))
+
+
+def _choose(
+    tree: PyTree, flat: Flat, select: PyTree, has_bounds: bool
+) -> tuple[list[Part], list[Choice]]:
+    """The tree's parts, and a choice for each leaf; each empty if it is not needed.
+
+    Finding the paths takes longer than all the rest of `ravel`.
+    """
+    is_marked = has_bounds or any(map(fixes_or_bounds, flat.node_types))
+    if is_marked or not is_predicate(select, tree):
+        found = parts(tree)
+        return found, choose(found, select)
+    if select is eqx.is_array:
+        return [], []
+    return [], [accepts(select, leaf) for leaf in flat.leaves]
+
+
+def _refuse_masked_leaves(tree: PyTree, flat: Flat) -> None:
+    for index, leaf in enumerate(flat.leaves):
+        if isinstance(leaf, np.ma.MaskedArray):
+            refuse_masked(leaf, shown(leaf_paths(tree)[index]))

@@ -7,6 +7,7 @@ import equinox as eqx
 import jax
 import jax.core
 import numpy as np
+from jaxtyping import PyTree
 
 from jarp_eqx._ravel._prefix import is_by_pattern, no_prefix, spread
 from jarp_eqx._text import described, short
@@ -19,6 +20,19 @@ from jarp_eqx.tree._walk import shown
 Choice = bool | np.ndarray
 # What `select` says about one leaf, and whether it says so of that leaf alone.
 _Rule = tuple[Any, bool]
+
+
+def is_predicate(select: object, tree: PyTree) -> bool:
+    # A module of bools may be callable too, but it has the type of the tree.
+    return callable(select) and type(select) is not type(tree)
+
+
+def accepts(predicate: Callable[[Any], object], leaf: PyTree) -> bool:
+    return _is_numeric(leaf) and _ask(predicate, leaf)
+
+
+def _is_numeric(leaf: PyTree) -> bool:
+    return is_numeric(leaf.dtype) if eqx.is_array(leaf) else isinstance(leaf, NUMBERS)
 
 
 def choose(found: Sequence[Part], select: object) -> list[Choice]:
@@ -35,8 +49,7 @@ def _rules(
         select = [select]
     if isinstance(select, list | tuple) and {*map(type, select)} == {str}:
         return _by_pattern(found, leaves, select, [True] * len(select))
-    # A module of bools may be callable too, but it has the type of the tree.
-    if callable(select) and type(select) is not type(tree):
+    if is_predicate(select, tree):
         values = [(select, 0)] * len(leaves)
     elif (values := spread(select, jax.tree.structure(tree))) is None:
         if is_by_pattern(select):
@@ -89,16 +102,15 @@ def _is_false(value: object) -> bool:
 
 def _choice(leaf: Part, rule: _Rule) -> Choice:
     (wanted, is_own), value = rule, leaf.value
-    is_array = eqx.is_array(value)
-    if not (is_numeric(value.dtype) if is_array else isinstance(value, NUMBERS)):
-        return False
     if callable(wanted):
-        return _ask(wanted, value)
+        return accepts(wanted, value)
+    if wanted is False or not _is_numeric(value):
+        return False
     mask = _as_mask(wanted, np.shape(value), leaf.path)
     if mask.ndim and mask.any() and not mask.all():
         return np.broadcast_to(mask, value.shape)
     is_named_float = is_own and isinstance(value, float | complex)
-    return bool(mask.all()) and (is_array or is_named_float)
+    return bool(mask.all()) and (eqx.is_array(value) or is_named_float)
 
 
 def _as_mask(wanted: object, shape: tuple[int, ...], path: str) -> np.ndarray:

@@ -28,21 +28,21 @@ def _fixed_leaves(tree: PyTree) -> PyTree | None:
 class FilterGrad(eqx.Module):
     """A PyTree, as Equinox's wrapper is, so that the function may be a model."""
 
-    fun: Callable[..., Any]
+    plain: Any  # Equinox's transform of the function
     options: dict[str, Any]
     transform: Callable[..., Callable[..., Any]] = eqx.field(static=True)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        return self.fun
+        return self.plain.__wrapped__
 
     def __call__(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         if not args or (is_fixed := _fixed_leaves(args[0])) is None:
-            return self.transform(self.fun, **self.options)(*args, **kwargs)
+            return self.plain(*args, **kwargs)
         fixed, free = eqx.partition(args[0], is_fixed)
 
         def of_free(free: PyTree) -> PyTree:
-            return self.fun(eqx.combine(free, fixed), *args[1:], **kwargs)
+            return self.__wrapped__(eqx.combine(free, fixed), *args[1:], **kwargs)
 
         return self.transform(of_free, **self.options)(free)
 
@@ -57,8 +57,8 @@ def _wrap(
 ) -> Any:
     if fun is None:
         return functools.partial(_wrap, transform, **options)
-    transform(fun, **options)  # refuses a bad option now, not at the call
-    return eqx.module_update_wrapper(FilterGrad(fun, options, transform))
+    wrapper = FilterGrad(transform(fun, **options), options, transform)
+    return eqx.module_update_wrapper(wrapper)
 
 
 @overload

@@ -7,17 +7,21 @@ import warnings
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import optree
 from jax.tree_util import (
     DictKey,
+    GetAttrKey,
     KeyPath,
     SequenceKey,
     is_tree_node,
+    tree_flatten,
     tree_flatten_with_path,
 )
 from jaxtyping import PyTree
 
 from jarp_eqx.tree._data import TOO_DEEP, PyTreeDef
+from jarp_eqx.tree._walk import module_fields
 
 _NAMESPACE = "jarp_eqx"
 _UNORDERED = (dict, collections.defaultdict)
@@ -25,8 +29,11 @@ _known = {tuple, list, type(None), collections.OrderedDict, *_UNORDERED}
 _lock = threading.Lock()
 
 
-def flatten_node(node: PyTree) -> tuple[list[PyTree], PyTreeDef, list[Hashable]]:
+def flatten_node(node: PyTree) -> tuple[list[PyTree], PyTreeDef, list[Hashable] | None]:
+    """A node's children, treedef and keys. A module's keys follow from its class."""
     is_child = itertools.count()  # 0 for the node itself
+    if eqx.Module in type(node).__mro__:
+        return *tree_flatten(node, lambda _: next(is_child) > 0), None
     pairs, one_level = tree_flatten_with_path(node, lambda _: next(is_child) > 0)
     return [child for _, child in pairs], one_level, [keys[0] for keys, _ in pairs]
 
@@ -87,6 +94,9 @@ def key_paths(spec: optree.PyTreeSpec) -> list[KeyPath]:
     def key(entry: optree.PyTreeEntry) -> Hashable:
         if isinstance(entry, optree.MappingEntry):
             return DictKey(entry.entry)
+        if issubclass(entry.type, eqx.Module):
+            names = [n for n, static in module_fields(entry.type).items() if not static]
+            return GetAttrKey(names[entry.entry])
         is_sequence = isinstance(entry, optree.SequenceEntry)
         return SequenceKey(entry.entry) if is_sequence else entry.entry
 

@@ -14,7 +14,6 @@ It can only confirm. If it returns `None`, the caller flattens as usual.
 """
 
 import collections
-import dataclasses
 import itertools
 from collections.abc import Callable
 from typing import Any, cast
@@ -25,6 +24,7 @@ from jaxtyping import PyTree
 
 from jarp_eqx.tree._metadata import Box, can_change, fingerprint
 from jarp_eqx.tree._skeleton import ARRAY_TYPES, anchors, leaf_key
+from jarp_eqx.tree._walk import module_fields
 
 # Gives the leaves that stand where the arrays were, unchecked, and the metadata leaves.
 Guard = Callable[[PyTree], tuple[tuple[Any, ...], tuple[Any, ...]] | None]
@@ -91,9 +91,9 @@ class _Source:
         is_slow = any(isinstance(v, Box) and can_change(v) for v in state.values())
         name = self.variable(f"vars({name})" if is_slow else f"raw({name}, '__dict__')")
         self.refuse(f"len({name}) != {len(state)}")
-        fields = dataclasses.fields(module)
-        children = [f.name for f in fields if not f.metadata.get("static")]
-        static = [f.name for f in fields if f.metadata.get("static")]
+        fields = module_fields(type(module))
+        children = [key for key, is_static in fields.items() if not is_static]
+        static = [key for key, is_static in fields.items() if is_static]
         # Equinox also keeps a wrapper's `__name__` and the like in the treedef.
         static += [key for key in state if key.startswith("__")]
         for key in static:

@@ -138,10 +138,11 @@ def fingerprint(value: object) -> Hashable:
     cls = type(value)
     if cls in EXACT_TYPES or compares_by_identity(cls):
         return cls, value
+    if type(value) is float:  # the hex form tells 0.0 from -0.0, and has one NaN
+        return cls, value.hex()
     if isinstance(value, Box):
         return Box, value.key
     if isinstance(value, float | complex):
-        # The hex form tells 0.0 from -0.0, and has one NaN.
         key = cls, float(value.real).hex(), float(value.imag).hex()
     elif has_parts(cls):
         collect = frozenset if isinstance(value, set | frozenset) else tuple

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import equinox as eqx
 import jax
 from jaxtyping import PyTree
 
@@ -17,7 +18,7 @@ from jarp_eqx.tree._skeleton import Skeleton, split_leaves
 
 
 class Hole(enum.Enum):
-    """Where an array was. Only pickles hold it; they name this class and `load`."""
+    """Where an array was. Pickles name this class and `load`: keep them here."""
 
     ARRAY = 0
 
@@ -30,15 +31,24 @@ class Static:
     """
 
     def __init__(
-        self, skeleton: Skeleton, treedef: PyTreeDef, dict_keys: Sequence[Hashable]
+        self,
+        skeleton: Skeleton,
+        treedef: PyTreeDef | None,
+        dict_keys: Sequence[Hashable],
     ) -> None:
         self.skeleton = skeleton.snapshot()
-        self.treedef = treedef
+        self._treedef = treedef
         self.dict_keys = tuple(dict_keys)
 
     @functools.cached_property
     def num_arrays(self) -> int:
         return sum(self.skeleton.roles.is_array)
+
+    @functools.cached_property
+    def treedef(self) -> PyTreeDef:
+        if self._treedef is not None:
+            return self._treedef
+        return jax.tree.structure(self.skeleton.fill([Hole.ARRAY] * self.num_arrays))
 
     @functools.cached_property
     def _key(self) -> Hashable:
@@ -95,7 +105,15 @@ def partition_flat(
     tree: PyTree, flat: Flat, also: Sequence[bool] | None
 ) -> tuple[list[Any], Static]:
     arrays, skeleton = split_leaves(flat.leaves, flat.spec, also)
-    return arrays, Static(skeleton, jax.tree.structure(tree), flat.dict_keys)
+    # A second flatten can wait, unless doing it later would run a user's constructor.
+    can_wait = all(map(_unflattens_plainly, flat.node_types))
+    treedef = None if can_wait else jax.tree.structure(tree)
+    return arrays, Static(skeleton, treedef, flat.dict_keys)
+
+
+@functools.lru_cache(maxsize=1024)
+def _unflattens_plainly(cls: type) -> bool:
+    return cls.__module__ == "builtins" or issubclass(cls, eqx.Module)
 
 
 def partition(tree: PyTree, /) -> tuple[list[Any], Static]:

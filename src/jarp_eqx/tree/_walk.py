@@ -1,9 +1,11 @@
 """Paths into a tree, and a view of its nodes that includes their static fields."""
 
 import dataclasses
-from collections.abc import Hashable, Iterator
+import functools
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
+import equinox as eqx
 import jax.tree_util as jtu
 from jaxtyping import PyTree
 
@@ -41,12 +43,26 @@ def leaf_paths(tree: PyTree) -> list[str]:
     return [path_text(keys) for keys, _ in jtu.tree_leaves_with_path(tree)]
 
 
+@functools.lru_cache(maxsize=1024)
+def module_fields(cls: type) -> Mapping[str, bool]:
+    """The fields of a module, and whether Equinox keeps each in the treedef."""
+    return {f.name: bool(f.metadata.get("static")) for f in dataclasses.fields(cls)}
+
+
 def children(node: PyTree) -> dict[Hashable, PyTree] | None:
     """A node's children and static values by name, or `None` for a leaf."""
     if not jtu.is_tree_node(type(node)):
         return None
     if isinstance(node, dict) and type(node).__module__ in ("builtins", "collections"):
         return node
+    if eqx.Module in type(node).__mro__:  # asking JAX takes several times as long
+        state = vars(node)
+        return {
+            name: StaticValue(getattr(node, name, ...))
+            if is_static or name not in state or isinstance(state[name], Box)
+            else state[name]
+            for name, is_static in module_fields(type(node)).items()
+        }
     pairs, data = jtu.flatten_one_level_with_keys(node)
     found: dict[Hashable, PyTree] = {path_text((key,)): child for key, child in pairs}
     if len(found) < len(list(pairs)) and isinstance(node, tuple):
@@ -59,7 +75,7 @@ def children(node: PyTree) -> dict[Hashable, PyTree] | None:
             in_order = iter(found)
             return {
                 name: found[name]
-                if name in found and not isinstance(found[name], Box)
+                if name in found
                 else StaticValue(getattr(node, str(name), ...))
                 for name in (
                     next(in_order) if name in found else name for name in names
