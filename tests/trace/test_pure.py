@@ -666,3 +666,12 @@ def test_bad_arguments():
             patch(mark, edits={"h": edit})
     with pytest.raises(TypeError, match=r"floating-point scalar, got float32\[3\]"):
         trace.grad(mark)(X)
+
+
+def test_an_error_in_an_edit_names_the_edit():
+    def second_only(z, n):
+        return z if n == 1 else -z
+
+    patched = trace.patch(lambda x: trace.checkpoint(x, key="z"), {"z": second_only})
+    with pytest.raises(jax.errors.JAXTypeError, match=r"second_only at .*argument n\b"):
+        patched(jnp.ones(1))

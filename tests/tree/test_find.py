@@ -115,6 +115,11 @@ def test_a_typo_shows_the_nearest_paths(use):
         use(3)
 
 
+def test_a_dict_is_not_taken_for_its_keys():
+    with pytest.raises(TypeError, match="alone or in a list"):
+        mask(NET, {"head": False})
+
+
 def test_two_matches_with_one_path_are_refused():
     with pytest.raises(ValueError, match=r"the path 'a\.b'"):
         find({"a.b": 1, "a": {"b": 2}}, "a.b")

@@ -29,7 +29,7 @@ def _spread(layout: Layout, given: PyTree, default: ArrayLike | None) -> list[An
     if found is not None:
         values = [value for value, _ in compress(found, layout.in_vector)]
     elif is_by_pattern(given):
-        patterns = Patterns(given, "broadcast").check(layout.leaf_paths)
+        patterns = Patterns(list(given), "broadcast").check(layout.leaf_paths)
         by_index = [*given.values(), None]
         values = [by_index[max(patterns.covering(p), default=-1)] for p in layout.paths]
         bare = [path for path in layout.paths if not patterns.covering(path)]

@@ -66,7 +66,9 @@ def limits_of(
         )
     if not given and not any(part.declared and part.declared.bounds for part in found):
         return None
-    patterns = Patterns(given, "ravel(bounds=)").check([part.path for part in found])
+    patterns = Patterns(list(given), "ravel(bounds=)").check(
+        [part.path for part in found]
+    )
     pairs = list(given.values())
     parsed: dict[int, Bounds] = {}
     lower = np.full(plan.size, -np.inf, real_dtype(plan.dtype))
@@ -119,11 +121,8 @@ def constrain(u: Array, lower: Array, upper: Array) -> Array:
     largest = math.log(info.max) - 1
     # Each half is measured from its own bound, where floats may lie closer together.
     half = upper / 2 - lower / 2  # the whole width may overflow
-    between = jnp.where(
-        u < 0,
-        lower + half * (2 * jax.nn.sigmoid(u)),
-        upper - half * (2 * jax.nn.sigmoid(-u)),
-    )
+    up, down = half * jax.nn.sigmoid(u), half * jax.nn.sigmoid(-u)
+    between = jnp.where(u < 0, lower + up + up, upper - down - down)
     above = lower + jnp.exp(jnp.minimum(u, largest))
     below = upper - jnp.exp(jnp.minimum(-u, largest))
     x = jnp.where(has_lower, jnp.where(has_upper, between, above), below)

@@ -37,7 +37,7 @@ def posing_as(
     JAX words its errors from the innermost function that it traces.
     """
     code = underlying(fn)
-    posing: Any = functools.partial(run)
+    posing: Any = lambda *args: run(*args)  # noqa: E731
     posing.__wrapped__ = code.__call__ if isinstance(code, type) else code
     posing.__signature__ = inspect.Signature(
         list(map(_PathParameter, names)), __validate_parameters__=False

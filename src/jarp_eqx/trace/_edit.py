@@ -10,6 +10,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, Literal, Var
 from jaxtyping import Array, PyTree
 
+from jarp_eqx._transforms._errors import posing_as
 from jarp_eqx.trace._fit import Given
 from jarp_eqx.trace._site import Site, wrap_key
 from jarp_eqx.tree._metadata import fingerprint
@@ -67,8 +68,9 @@ def trace_edit(
         return list(map(wrap_key, fitted, site.types))
 
     types = [jax.ShapeDtypeStruct((), jnp.int32), *avals]
+    names = ["n", *(f"value (its array {i})" for i in range(len(avals)))]
     try:
-        traced = jax.make_jaxpr(on_arrays)(*types)
+        traced = jax.make_jaxpr(posing_as(edit, on_arrays, names))(*types)
     except jax.errors.JAXTypeError as error:
         error.add_note(
             f"The edit for {site.key!r} gets a traced value and a traced `n`. Choose "

@@ -51,8 +51,9 @@ def _refuse_derivative(mark: Mark) -> None:
         raise RuntimeError(
             f"{tool} cannot act on checkpoint {mark.site.key!r}, since the function "
             "differentiates through it. Put patch inside the differentiation, as in "
-            "jax.grad(trace.patch(f, edits)). For a gradient at the checkpoint, let "
-            "the edit add an array, and differentiate with respect to that."
+            "jax.grad(trace.patch(f, edits)) or trace.grad(trace.patch(f, edits)). For "
+            "a gradient at the checkpoint, let the edit add an array, and "
+            "differentiate with respect to that."
         )
 
 

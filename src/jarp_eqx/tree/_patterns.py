@@ -8,7 +8,7 @@ import difflib
 import functools
 import heapq
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Self
 
 from jarp_eqx._text import described
@@ -30,13 +30,13 @@ def _regex(pattern: str) -> re.Pattern[str]:
 
 
 def as_patterns(given: str | Iterable[str], subject: str) -> list[str]:
-    is_many = isinstance(given, Iterable) and not isinstance(given, str)
+    is_many = isinstance(given, Iterable) and not isinstance(given, str | Mapping)
     patterns = list(given) if is_many else [given]
     for pattern in patterns:
         if not isinstance(pattern, str):
             raise TypeError(
-                f'{subject} takes patterns such as "blocks.*.bias", got '
-                f"{described(pattern)}."
+                f'{subject} takes patterns such as "**.bias", alone or in a list; '
+                f"got {described(pattern)}."
             )
     return patterns  # pyright: ignore[reportReturnType]
 
