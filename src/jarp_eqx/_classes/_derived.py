@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from jarp_eqx._tracing import Mode, checkpoint_mode, current_trace, overrides
+from jarp_eqx.tree._data import is_deleted
 from jarp_eqx.tree._skeleton import split
 
 _T = TypeVar("_T")
@@ -52,11 +53,6 @@ def forget(module: object) -> None:
     """Let go of the old arrays and values at once, and not at the next read."""
     if isinstance(state := vars(module), _State):
         state.known.clear()
-
-
-def _is_deleted(leaf: object) -> bool:
-    is_concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
-    return is_concrete and leaf.is_deleted()  # pyright: ignore[reportAttributeAccessIssue]
 
 
 class derived(Generic[_T]):
@@ -112,7 +108,7 @@ class derived(Generic[_T]):
             known is not None
             and known.key == key
             and all(map(operator.is_, known.arrays, arrays))
-            and not any(map(_is_deleted, jax.tree.leaves(known.value)))
+            and not any(map(is_deleted, jax.tree.leaves(known.value)))
         ):
             return known.value
         if traces := [x._trace for x in arrays if isinstance(x, jax.core.Tracer)]:

@@ -18,6 +18,7 @@ from jarp_eqx._tracing import is_tracing
 from jarp_eqx.tree._data import (
     WIDE_DTYPES,
     gathered,
+    is_concrete,
     is_key,
     is_too_wide,
     to_host_array,
@@ -26,10 +27,6 @@ from jarp_eqx.tree._metadata import Box
 
 # An array, or the bytes of a NumPy array that JAX cannot take as it is.
 Kept = Array | np.ndarray | np.generic | Box
-
-
-def _is_concrete(array: object) -> bool:
-    return isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
 
 
 _compiled_copy = jax.jit(jnp.copy)
@@ -46,7 +43,7 @@ def _copy(array: Array) -> Array:
 
 def keep(array: Any) -> Kept:
     """Protect an array from later changes, and from jit if that would change it."""
-    if _is_concrete(array):
+    if is_concrete(array):
         return _copy(array)
     if not isinstance(array, np.ndarray | np.generic) or array.dtype.hasobject:
         return array
@@ -83,7 +80,7 @@ def require_fit(kept: Sequence[Any], paths: Sequence[str]) -> None:
 
 def stored(kept: Kept) -> tuple[Kept, bool]:
     """For a pickle: JAX would narrow its own 64-bit array on opening, unasked."""
-    is_wide = _is_concrete(kept) and not is_key(kept) and kept.dtype in WIDE_DTYPES  # pyright: ignore[reportAttributeAccessIssue]
+    is_wide = is_concrete(kept) and not is_key(kept) and kept.dtype in WIDE_DTYPES
     return (np.asarray(kept), True) if is_wide else (kept, False)
 
 

@@ -10,6 +10,7 @@ from jaxtyping import Array, PyTree
 
 from jarp_eqx._tracing import Params
 from jarp_eqx.trace._blocks import block
+from jarp_eqx.tree._data import is_deleted
 from jarp_eqx.tree._metadata import fingerprint
 
 # They have no effect to show for it, yet each call gives something new.
@@ -36,13 +37,6 @@ def _is_pure(primitive: Primitive, operands: Sequence[Array], params: Params) ->
         return False
     avals += results if primitive.multiple_results else [results]
     return not effects and all(isinstance(a, jax.core.ShapedArray) for a in avals)
-
-
-def _is_deleted(result: Array) -> bool:
-    is_concrete = isinstance(result, jax.Array) and not isinstance(
-        result, jax.core.Tracer
-    )
-    return is_concrete and result.is_deleted()
 
 
 @block
@@ -77,7 +71,7 @@ def memoize() -> Iterator[None]:
         key = primitive, keys, fingerprint(params), device
         if key in memo:
             result, _ = memo[key]
-            if not any(map(_is_deleted, jax.tree.leaves(result))):
+            if not any(map(is_deleted, jax.tree.leaves(result))):
                 return list(result) if primitive.multiple_results else result
         result = trace.forward(primitive, operands, params)
         if None not in keys and _is_pure(primitive, operands, params):

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import equinox as eqx
 import jax
@@ -59,6 +59,16 @@ def flatten(
 def is_shaped(value: object) -> bool:
     """Whether `value` is an array, or stands for one."""
     return eqx.is_array(value) or isinstance(value, jax.ShapeDtypeStruct)
+
+
+def is_concrete(value: object) -> TypeGuard[jax.Array]:
+    """Whether `value` is a JAX array that is no tracer."""
+    return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+
+
+def is_deleted(value: object) -> bool:
+    """Whether `value` is an array whose buffer is gone, as after donation."""
+    return is_concrete(value) and value.is_deleted()
 
 
 def is_data(value: object, /) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from jarp_eqx._text import number, short
-from jarp_eqx.tree._data import is_numeric, is_shaped
+from jarp_eqx.tree._data import is_deleted, is_numeric, is_shaped
 from jarp_eqx.tree._declared import Declared
 from jarp_eqx.tree._parts import marked_fields, parts
 from jarp_eqx.tree._table import MAX_ROWS, Table
@@ -24,7 +24,7 @@ def _is_readable_scalar(array: Array) -> bool:
     is_abstract = isinstance(array, jax.core.Tracer | jax.ShapeDtypeStruct)
     if array.shape or is_abstract or not is_numeric(array.dtype):
         return False
-    return not (isinstance(array, jax.Array) and array.is_deleted())
+    return not is_deleted(array)
 
 
 def _row(path: str, value: PyTree, fields: Sequence[Declared]) -> tuple[str, ...]:
