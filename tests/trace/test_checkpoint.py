@@ -320,7 +320,8 @@ def test_grad_of_scan_keeps_a_loop_invariant_checkpoint_in_it(outer, inner, cons
         return jax.lax.scan(step, w, length=3)[0]
 
     w = jnp.float32(2)
-    if inner is jax.checkpoint and (constant or outer is jax.checkpoint):
+    hoists = jax.__version_info__ < (0, 12, 2)
+    if hoists and inner is jax.checkpoint and (constant or outer is jax.checkpoint):
         with pytest.raises(RuntimeError, match=r"'h' .* would run it only once"):
             recorded(f, w)
         return
