@@ -119,7 +119,7 @@ def _is_declared_abstract(cls: type) -> bool:
     return False
 
 
-def _rebuild(cls: type, kw_only: bool) -> type[Module]:
+def _as_module(cls: type, kw_only: bool) -> type[Module]:
     """Run the class statement again, as if it had derived from `Module`."""
     body = _body(cls, kw_only)
     new = _metaclass(type(cls))(
@@ -145,7 +145,7 @@ def _decorate(kind: Kind, cls: object, kw_only: bool) -> object:
             f"@{kind}. Hold that class in a field instead."
         )
     if kw_only or not issubclass(cls, Module):
-        cls = _rebuild(cls, kw_only)
+        cls = _as_module(cls, kw_only)
     set_kind(cls, kind)
     return cls
 

@@ -18,7 +18,7 @@ from jarp_eqx.tree._bridge import flatten_in_order
 from jarp_eqx.tree._data import flatten, is_data, is_number_list, to_host_array
 from jarp_eqx.tree._declared import Declared, Role
 from jarp_eqx.tree._metadata import detach
-from jarp_eqx.tree._walk import join, path_text
+from jarp_eqx.tree._walk import child_path, path_text
 
 
 class FieldOptions(TypedDict, total=False):
@@ -63,7 +63,9 @@ def _to_arrays(value: PyTree, subject: str, wants_floats: Callable[[], bool]) ->
     # optree, unlike `jax.tree.map`, keeps the order of dicts.
     return flatten_in_order(value, is_number_list).spec.unflatten(
         _to_array(
-            leaf, join(subject, path_text(keys)) if keys else subject, wants_floats
+            leaf,
+            child_path(subject, path_text(keys)) if keys else subject,
+            wants_floats,
         )
         for keys, leaf in jax.tree.leaves_with_path(value, is_number_list)
     )

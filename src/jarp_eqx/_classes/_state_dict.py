@@ -25,7 +25,7 @@ from jarp_eqx.tree._data import (
 from jarp_eqx.tree._find import same_path
 from jarp_eqx.tree._metadata import Box, same
 from jarp_eqx.tree._parts import Part, marked_fields, parts, with_changes
-from jarp_eqx.tree._walk import join, shown
+from jarp_eqx.tree._walk import child_path, shown
 
 _T = TypeVar("_T")
 
@@ -34,7 +34,7 @@ def _saved(found: Sequence[Part]) -> dict[str, int]:
     """The parts that a state dict holds: for each key, its place among `found`."""
     keys, saved = [], {}
     for index, part in enumerate(found):
-        keys.append(join(keys[part.parent], _name(part, found)) if index else "")
+        keys.append(child_path(keys[part.parent], _name(part, found)) if index else "")
         is_field = part.declared is not None and part.declared.role != "plain"
         if (part.is_leaf and is_shaped(part.value)) or (
             type(part.value) in NUMBERS and (part.is_leaf or is_field)

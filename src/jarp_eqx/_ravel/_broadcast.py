@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from jarp_eqx._ravel._join import from_host, join
+from jarp_eqx._ravel._join import from_host, join_leaves
 from jarp_eqx._ravel._layout import Layout
 from jarp_eqx._ravel._plan import is_complex, plan_for, promote
 from jarp_eqx._ravel._prefix import is_by_pattern, no_prefix, spread
@@ -19,7 +19,9 @@ from jarp_eqx.tree._data import is_number_list, refuse_masked
 from jarp_eqx.tree._patterns import Patterns
 
 
-def _spread(layout: Layout, given: PyTree, default: ArrayLike | None) -> list[Any]:
+def _values_to_broadcast(
+    layout: Layout, given: PyTree, default: ArrayLike | None
+) -> list[Any]:
     """The value for each selected leaf, from a prefix tree or else by pattern."""
     treedef = layout.static.treedef
     if (found := spread(given, treedef)) is None:
@@ -58,7 +60,7 @@ def _as_bound(value: ArrayLike, dtype: np.dtype) -> ArrayLike:
 
 
 def broadcast(layout: Layout, given: PyTree, default: ArrayLike | None) -> jax.Array:
-    plan, values = layout.plan, _spread(layout, given, default)
+    plan, values = layout.plan, _values_to_broadcast(layout, given, default)
     for index, value in enumerate(values):
         refuse_masked(value, layout.path_of(index))
         if not eqx.is_array_like(value):
@@ -91,6 +93,6 @@ def broadcast(layout: Layout, given: PyTree, default: ArrayLike | None) -> jax.A
             leaf = xp.stack(parts, axis=-1)
         leaves.append(leaf)
         shapes.append(leaf.shape)
-    return join(
+    return join_leaves(
         leaves, plan_for(shapes, [dtype] * len(shapes), False), (), layout.path_of
     )

@@ -36,7 +36,7 @@ def _nearest_integer(xp: ModuleType, x: AnyArray, dtype: np.dtype) -> AnyArray:
     return x.astype(dtype)
 
 
-def _cast(xp: ModuleType, x: AnyArray, dtype: np.dtype) -> AnyArray:
+def _nearest_in(xp: ModuleType, x: AnyArray, dtype: np.dtype) -> AnyArray:
     if is_complex(dtype):
         return x.astype(dtype)
     if is_complex(x.dtype):
@@ -59,7 +59,7 @@ def _overridden(own: np.dtype, override: np.dtype) -> np.dtype:
     return override
 
 
-def _leaf(
+def _as_leaf(
     xp: ModuleType, piece: AnyArray, plan: Plan, index: int, override: np.dtype | None
 ) -> AnyArray:
     own = plan.dtypes[index]
@@ -67,7 +67,7 @@ def _leaf(
     if plan.is_split[index]:
         piece = _complex(xp, piece, dtype)
     elif dtype != piece.dtype:
-        piece = _cast(xp, piece, dtype)
+        piece = _nearest_in(xp, piece, dtype)
     return piece.reshape(piece.shape[:-1] + plan.shapes[index])
 
 
@@ -76,7 +76,7 @@ def _cut_compiled(flat: jax.Array, plan: Plan, override: np.dtype | None) -> lis
     flat = replicated(jax.lax.convert_element_type(flat, flat.dtype))  # not weak now
     # One split has one gradient, where slices would each pad a whole vector.
     pieces = jax.lax.split(flat, plan.sizes, axis=flat.ndim - 1) if plan.sizes else []
-    return [_leaf(jnp, piece, plan, i, override) for i, piece in enumerate(pieces)]
+    return [_as_leaf(jnp, piece, plan, i, override) for i, piece in enumerate(pieces)]
 
 
 _unstack = jax.jit(jnp.unstack)
@@ -93,7 +93,7 @@ def _cut_on_host(
         padded = group + group[: -len(group) % _BATCH]
         entries = offsets[padded][:, None] + np.arange(plan.sizes[group[0]])
         pieces = np.moveaxis(flat[..., entries], -2, 0)
-        stacked = _leaf(np, pieces, plan, group[0], override)
+        stacked = _as_leaf(np, pieces, plan, group[0], override)
         batches = [stacked[i : i + _BATCH] for i in range(0, len(padded), _BATCH)]
         placed = batches if device is None else jax.device_put(batches, device)
         rows = itertools.chain.from_iterable(map(_unstack, placed))
@@ -101,22 +101,24 @@ def _cut_on_host(
             leaves[index] = row
     rest = [index for index, leaf in enumerate(leaves) if leaf is None]
     copies = [
-        _leaf(np, flat[..., plan.slices[i]].copy(), plan, i, override) for i in rest
+        _as_leaf(np, flat[..., plan.slices[i]].copy(), plan, i, override) for i in rest
     ]
     for index, leaf in zip(rest, jax.device_put(copies, device), strict=True):
         leaves[index] = leaf
     return leaves
 
 
-def require_fit(flat: AnyArray, plan: Plan, path_of: Callable[[int], str]) -> None:
+def require_narrow_leaves(
+    flat: AnyArray, plan: Plan, path_of: Callable[[int], str]
+) -> None:
     """Refuse what a 64-bit leaf would have held, but its narrowed dtype cannot."""
     for index, dtype in enumerate(plan.dtypes):
         if is_too_wide(dtype) and not isinstance(flat, jax.core.Tracer):
             piece = np.asarray(flat)[..., plan.slices[index]]
-            to_host_array(_leaf(np, piece, plan, index, None), path_of(index))
+            to_host_array(_as_leaf(np, piece, plan, index, None), path_of(index))
 
 
-def cut(flat: AnyArray, plan: Plan, override: np.dtype | None) -> list[Any]:
+def cut_vector(flat: AnyArray, plan: Plan, override: np.dtype | None) -> list[Any]:
     takes_complex = is_complex(plan.dtype) or (
         override is not None and is_complex(override) and not plan.split_complex
     )

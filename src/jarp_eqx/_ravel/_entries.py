@@ -11,7 +11,7 @@ from jaxtyping import Array
 from jarp_eqx._ravel._placement import replicated
 
 
-class Entries:
+class EntryMask:
     """A concrete entry mask, in a form that can be hashed and used to index."""
 
     def __init__(self, mask: np.ndarray) -> None:
@@ -25,7 +25,7 @@ class Entries:
         return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Entries) and self._key == other._key
+        return isinstance(other, EntryMask) and self._key == other._key
 
     def mask(self) -> np.ndarray:
         bits = np.unpackbits(np.frombuffer(self._key[1], np.uint8))

@@ -56,7 +56,7 @@ class _WrongKind(Exception):
     """The leaf at this index has a dtype of too high a rank."""
 
 
-def _join(
+def _concatenate(
     xp: ModuleType, leaves: Sequence[AnyArray], plan: Plan, batch: Shape
 ) -> _Joined:
     pieces, losses = [], []
@@ -79,16 +79,16 @@ def _join(
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _join_compiled(plan: Plan, batch: Shape, *leaves: jax.Array) -> _Joined:
-    return _join(jnp, list(map(replicated, leaves)), plan, batch)
+    return _concatenate(jnp, list(map(replicated, leaves)), plan, batch)
 
 
 def _join_on_host(leaves: Sequence[AnyArray], plan: Plan, batch: Shape) -> _Joined:
-    dtypes = set(each("dtype", leaves))
+    dtypes = set(attribute_of_each("dtype", leaves))
     if not batch and not plan.split_complex and dtypes == {plan.dtype}:
         with contextlib.suppress(BufferError, TypeError):  # not all are plain buffers
             return np.frombuffer(b"".join(leaves), plan.dtype), None
     with np.errstate(over="ignore"):
-        return _join(np, list(map(np.asarray, leaves)), plan, batch)
+        return _concatenate(np, list(map(np.asarray, leaves)), plan, batch)
 
 
 def is_on_device(leaves: Sequence[object]) -> bool:
@@ -102,7 +102,9 @@ def _are_on_device(types: frozenset[type]) -> bool:
     return is_concrete and all(issubclass(cls, jax.Array) for cls in types)
 
 
-def each(name: Literal["shape", "dtype"], arrays: Sequence[AnyArray]) -> Iterator[Any]:
+def attribute_of_each(
+    name: Literal["shape", "dtype"], arrays: Sequence[AnyArray]
+) -> Iterator[Any]:
     """An attribute of many arrays. A JAX array's own is a slow Python property."""
     path = f"aval.{name}" if is_on_device(arrays) else name
     return map(operator.attrgetter(path), arrays)
@@ -131,7 +133,7 @@ def from_host(leaves: list[Any], path_of: Callable[[int], str]) -> list[Any]:
     return converted
 
 
-def join(
+def join_leaves(
     leaves: Sequence[AnyArray], plan: Plan, batch: Shape, path_of: Callable[[int], str]
 ) -> jax.Array:
     on_host, target = host_target(leaves, len(leaves))

@@ -26,7 +26,7 @@ from jarp_eqx.tree._data import (
 from jarp_eqx.tree._metadata import Box
 
 # An array, or the bytes of a NumPy array that JAX cannot take as it is.
-Kept = Array | np.ndarray | np.generic | Box
+LeftOut = Array | np.ndarray | np.generic | Box
 
 
 _compiled_copy = jax.jit(jnp.copy)
@@ -41,7 +41,7 @@ def _copy(array: Array) -> Array:
         return _compiled_copy(array)
 
 
-def keep(array: Any) -> Kept:
+def private_copy(array: Any) -> LeftOut:
     """Protect an array from later changes, and from jit if that would change it."""
     if is_concrete(array):
         return _copy(array)
@@ -57,38 +57,40 @@ def keep(array: Any) -> Kept:
     return copy
 
 
-def unboxed(kept: Kept) -> Any:
-    if isinstance(kept, Box):
-        dtype, shape, data = kept.value
+def unboxed(left_out: LeftOut) -> Any:
+    if isinstance(left_out, Box):
+        dtype, shape, data = left_out.value
         return np.frombuffer(data, dtype).reshape(shape)
-    return kept
+    return left_out
 
 
-def hand_out(kept: Sequence[Kept]) -> list[Array]:
+def copies_for_tree(left_out: Sequence[LeftOut]) -> list[Array]:
     """Copies for a new tree. Under jit, the compiler drops those that are needless."""
     copy = jnp.copy if is_tracing() else _copy
-    return [copy(x) if isinstance(x, jax.Array) else unboxed(x) for x in kept]
+    return [copy(x) if isinstance(x, jax.Array) else unboxed(x) for x in left_out]
 
 
-def require_fit(kept: Sequence[Any], paths: Sequence[str]) -> None:
+def require_narrow_arrays(left_out: Sequence[Any], paths: Sequence[str]) -> None:
     """Refuse 64-bit values that a transform would wrap, with those types off."""
-    for array, path in zip(kept, paths, strict=True):
+    for array, path in zip(left_out, paths, strict=True):
         is_concrete = eqx.is_array(array) and not isinstance(array, jax.core.Tracer)
         if is_concrete and is_too_wide(array.dtype):
             to_host_array(array, path)
 
 
-def stored(kept: Kept) -> tuple[Kept, bool]:
+def _pickled(left_out: LeftOut) -> tuple[LeftOut, bool]:
     """For a pickle: JAX would narrow its own 64-bit array on opening, unasked."""
-    is_wide = is_concrete(kept) and not is_key(kept) and kept.dtype in WIDE_DTYPES
-    return (np.asarray(kept), True) if is_wide else (kept, False)
+    is_wide = (
+        is_concrete(left_out) and not is_key(left_out) and left_out.dtype in WIDE_DTYPES
+    )
+    return (np.asarray(left_out), True) if is_wide else (left_out, False)
 
 
-def opened(kept: Any, was_jax: bool) -> Kept:
-    is_numpy = isinstance(kept, np.ndarray | np.generic)
-    if was_jax and not is_too_wide(kept.dtype):
-        return jnp.asarray(kept)
-    return keep(kept) if is_numpy else kept
+def _unpickled(left_out: Any, was_jax: bool) -> LeftOut:
+    is_numpy = isinstance(left_out, np.ndarray | np.generic)
+    if was_jax and not is_too_wide(left_out.dtype):
+        return jnp.asarray(left_out)
+    return private_copy(left_out) if is_numpy else left_out
 
 
 def same_array(a: Any, b: Any) -> bool:

@@ -14,10 +14,15 @@ import jax.tree_util as jtu
 import numpy as np
 from jaxtyping import PyTree
 
-from jarp_eqx._ravel._entries import Entries
-from jarp_eqx._ravel._join import from_host, is_on_device, join
-from jarp_eqx._ravel._kept import Kept, hand_out, require_fit, unboxed
-from jarp_eqx._ravel._limits import Limits, real_dtype
+from jarp_eqx._ravel._entries import EntryMask
+from jarp_eqx._ravel._join import from_host, is_on_device, join_leaves
+from jarp_eqx._ravel._kept import (
+    LeftOut,
+    copies_for_tree,
+    require_narrow_arrays,
+    unboxed,
+)
+from jarp_eqx._ravel._limits import VectorBounds, real_dtype
 from jarp_eqx._ravel._plan import Plan, Shape, Vector, is_complex, plan_for
 from jarp_eqx._text import described, short
 from jarp_eqx._tracing import is_staging
@@ -55,8 +60,8 @@ class Layout:
         array_shapes: tuple[Shape, ...],
         selected: tuple[bool, ...],
         plan: Plan,
-        entries: Mapping[int, Entries],
-        limits: Limits | None,
+        entries: Mapping[int, EntryMask],
+        limits: VectorBounds | None,
     ) -> None:
         self.static = static
         self.array_shapes, self.selected = array_shapes, selected  # for each array
@@ -117,17 +122,17 @@ class Layout:
         return shown(self.paths[index])
 
     @functools.cached_property
-    def kept_paths(self) -> list[str]:
+    def left_out_paths(self) -> list[str]:
         """The arrays that are left out, and then those with an entry mask."""
         of_arrays = compress(self.leaf_paths, self.static.skeleton.roles.is_array)
-        left_out = compress(of_arrays, map(operator.not_, self.selected))
-        return [*map(shown, left_out), *map(self.path_of, self.entries)]
+        whole = compress(of_arrays, map(operator.not_, self.selected))
+        return [*map(shown, whole), *map(self.path_of, self.entries)]
 
-    def bounds(self) -> Limits:
+    def bounds(self) -> VectorBounds:
         if self.limits is not None:
             return self.limits
         lower = np.full(self.plan.size, -np.inf, real_dtype(self.plan.dtype))
-        return Limits(lower, -lower)
+        return VectorBounds(lower, -lower)
 
     def as_vector(self, given: Vector) -> jax.Array:
         """Check the argument of a function of the bounds, and give it a float dtype."""
@@ -145,21 +150,21 @@ class Layout:
             raise TypeError("Bounds need a real vector: ravel with split_complex=True.")
         return jnp.array(array)
 
-    def build(self, pieces: list[Any], kept: Sequence[Kept]) -> PyTree:
+    def build(self, pieces: list[Any], left_out: Sequence[LeftOut]) -> PyTree:
         """The tree with these pieces of a vector, and the arrays that are not in it."""
-        if kept:
+        if left_out:
             if self.is_narrowed and (self.entries or is_staging()):
-                require_fit(kept, self.kept_paths)
-            num_left_out = len(kept) - len(self.entries)
+                require_narrow_arrays(left_out, self.left_out_paths)
+            num_whole = len(left_out) - len(self.entries)
             for (leaf, entries), whole in zip(
-                self.entries.items(), kept[num_left_out:], strict=True
+                self.entries.items(), left_out[num_whole:], strict=True
             ):
                 pieces[leaf] = entries.put(pieces[leaf], unboxed(whole))
-            sources = iter(hand_out(kept[:num_left_out])), iter(pieces)
+            sources = iter(copies_for_tree(left_out[:num_whole])), iter(pieces)
             pieces = [next(sources[flag]) for flag in self.selected]
         return self.static.skeleton.fill(pieces)
 
-    def join(self, tree: PyTree) -> jax.Array:
+    def ravel(self, tree: PyTree) -> jax.Array:
         """The vector of a tree like the recorded one, where `None` is zeros."""
         plan, batch, leaves = self.plan, (), self._recognise(tree)
         if leaves is None:
@@ -174,7 +179,7 @@ class Layout:
                 self._remember(tree)
         for index, entries in self.entries.items():
             leaves[index] = entries.take(leaves[index])
-        return join(leaves, plan, batch, self.path_of)
+        return join_leaves(leaves, plan, batch, self.path_of)
 
     def _remember(self, tree: PyTree) -> None:
         leaves = self.static.treedef.flatten_up_to(tree)
@@ -194,9 +199,9 @@ class Layout:
             return list(compress(found[0], in_vector))
         return None
 
-    def inspect(self, look: Callable[[PyTree], _T]) -> _T:
+    def inspect(self, explain: Callable[[PyTree], _T]) -> _T:
         """Call `look` on a tree like the recorded one, for an error message."""
-        return self.static.skeleton.inspect(self._types, look)
+        return self.static.skeleton.inspect(self._types, explain)
 
     def _node_mismatch(self, tree: PyTree) -> ValueError:
         def detail(recorded: PyTree) -> str:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jarp_eqx._ravel._entries import Entries
+from jarp_eqx._ravel._entries import EntryMask
 from jarp_eqx._ravel._plan import Plan
 from jarp_eqx._text import described
 from jarp_eqx.tree._bounds import Bounds, BoundsLike
@@ -17,7 +17,7 @@ from jarp_eqx.tree._patterns import Patterns
 from jarp_eqx.tree._walk import shown
 
 
-class Limits:
+class VectorBounds:
     """The lower and the upper bound of each entry, as hashable metadata."""
 
     def __init__(self, lower: np.ndarray, upper: np.ndarray) -> None:
@@ -28,7 +28,7 @@ class Limits:
         return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Limits) and self._key == other._key
+        return isinstance(other, VectorBounds) and self._key == other._key
 
     def require_inside(self, values: np.ndarray, name_of: Callable[[int], str]) -> None:
         lower, upper = (side.astype(values.dtype) for side in (self.lower, self.upper))
@@ -51,13 +51,13 @@ def real_dtype(dtype: np.dtype) -> np.dtype:
     )
 
 
-def limits_of(
+def vector_bounds(
     found: Sequence[Part],
     leaves: Sequence[Part],
     plan: Plan,
-    entries: Mapping[int, Entries],
+    entries: Mapping[int, EntryMask],
     given: Mapping[str, BoundsLike | None],
-) -> Limits | None:
+) -> VectorBounds | None:
     """The bounds of the selected `leaves`: the `given` ones, or their fields'."""
     if not isinstance(given, Mapping):
         raise TypeError(
@@ -93,7 +93,7 @@ def limits_of(
                 side = np.broadcast_to(side, shape).astype(vector.dtype)
                 side = entries[index].take(side) if index in entries else side.ravel()
                 vector[place] = tighter(vector[place], side)
-    return None if Bounds(lower, upper).is_open else Limits(lower, upper)
+    return None if Bounds(lower, upper).is_open else VectorBounds(lower, upper)
 
 
 def _sides(x: Array, lower: Array, upper: Array) -> tuple[Array, Array, Array, Array]:

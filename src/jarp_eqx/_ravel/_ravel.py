@@ -11,13 +11,18 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from jarp_eqx._ravel._entries import Entries
-from jarp_eqx._ravel._join import each, from_host, is_on_device, join
-from jarp_eqx._ravel._kept import keep
+from jarp_eqx._ravel._entries import EntryMask
+from jarp_eqx._ravel._join import (
+    attribute_of_each,
+    from_host,
+    is_on_device,
+    join_leaves,
+)
+from jarp_eqx._ravel._kept import private_copy
 from jarp_eqx._ravel._layout import Layout
-from jarp_eqx._ravel._limits import limits_of
+from jarp_eqx._ravel._limits import vector_bounds
 from jarp_eqx._ravel._plan import plan_for
-from jarp_eqx._ravel._selection import Choice, accepts, choose, is_predicate
+from jarp_eqx._ravel._selection import Choice, accepts, is_predicate, select_leaves
 from jarp_eqx._ravel._structure import Structure, assemble
 from jarp_eqx.tree._bounds import BoundsLike
 from jarp_eqx.tree._bridge import Flat, flatten_in_order
@@ -68,13 +73,15 @@ def ravel(
         {'w': Array([2., 3.], dtype=float32), 'unit': 'm'}
     """
     flat = flatten_in_order(tree)
-    found, choices = _choose(tree, flat, select, has_bounds=bounds is not None)
+    found, choices = _parts_and_choices(
+        tree, flat, select, has_bounds=bounds is not None
+    )
     is_chosen = [choice is not False for choice in choices]
     arrays, static = partition_flat(tree, flat, is_chosen or None)
     roles = static.skeleton.roles
     if roles.has_numpy:
         _refuse_masked_leaves(tree, flat)
-    dtypes = () if choices else tuple(each("dtype", arrays))
+    dtypes = () if choices else tuple(attribute_of_each("dtype", arrays))
     flags = compress(is_chosen, roles.is_array) if choices else map(is_numeric, dtypes)
     selected = tuple(flags)
 
@@ -82,18 +89,18 @@ def ravel(
         paths = compress(leaf_paths(tree), roles.is_array)
         return shown(list(compress(paths, selected))[index])
 
-    leaves, kept, entries = arrays, [], {}
+    leaves, left_out, entries = arrays, [], {}
     is_ready = dtypes and all(selected) and WIDE_DTYPES.isdisjoint(dtypes)
     if not (is_ready and is_on_device(arrays)):
         leaves = from_host(list(compress(arrays, selected)), path_of)
-        kept = list(compress(arrays, map(operator.not_, selected)))
-        dtypes = tuple(each("dtype", leaves))
+        left_out = list(compress(arrays, map(operator.not_, selected)))
+        dtypes = tuple(attribute_of_each("dtype", leaves))
     for index, choice in enumerate(compress(choices, is_chosen)):
         if isinstance(choice, np.ndarray):
-            kept.append(leaves[index])
-            entries[index] = Entries(choice)
+            left_out.append(leaves[index])
+            entries[index] = EntryMask(choice)
             leaves[index] = entries[index].take(leaves[index])
-    plan = plan_for(each("shape", leaves), dtypes, bool(split_complex))
+    plan = plan_for(attribute_of_each("shape", leaves), dtypes, bool(split_complex))
     if not plan.size and any(isinstance(x, float) for x in static.skeleton.metadata):
         warnings.warn(
             "The vector is empty, since Python floats are metadata. To take them in, "
@@ -101,13 +108,17 @@ def ravel(
             stacklevel=2,
         )
     chosen = list(compress(leaf_parts(found), is_chosen))
-    limits = limits_of(found, chosen, plan, entries, {} if bounds is None else bounds)
-    shapes = tuple(getattr(x, "shape", ()) for x in arrays) if kept else plan.shapes
+    limits = vector_bounds(
+        found, chosen, plan, entries, {} if bounds is None else bounds
+    )
+    shapes = tuple(getattr(x, "shape", ()) for x in arrays) if left_out else plan.shapes
     layout = Layout(static, shapes, selected, plan, entries, limits)
-    return join(leaves, plan, (), layout.path_of), assemble(layout, map(keep, kept))
+    return join_leaves(leaves, plan, (), layout.path_of), assemble(
+        layout, map(private_copy, left_out)
+    )
 
 
-def _choose(
+def _parts_and_choices(
     tree: PyTree, flat: Flat, select: PyTree, has_bounds: bool
 ) -> tuple[list[Part], list[Choice]]:
     """The tree's parts, and a choice for each leaf; each empty if it is not needed.
@@ -117,7 +128,7 @@ def _choose(
     is_marked = has_bounds or any(map(fixes_or_bounds, flat.node_types))
     if is_marked or not is_predicate(select, tree):
         found = parts(tree)
-        return found, choose(found, select)
+        return found, select_leaves(found, select)
     if select is eqx.is_array:
         return [], []
     return [], [accepts(select, leaf) for leaf in flat.leaves]

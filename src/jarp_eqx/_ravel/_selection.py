@@ -35,7 +35,7 @@ def _is_numeric(leaf: PyTree) -> bool:
     return is_numeric(leaf.dtype) if eqx.is_array(leaf) else isinstance(leaf, NUMBERS)
 
 
-def choose(found: Sequence[Part], select: object) -> list[Choice]:
+def select_leaves(found: Sequence[Part], select: object) -> list[Choice]:
     """Decide for each leaf of the tree whose parts were `found`."""
     leaves = leaf_parts(found)
     return list(map(_choice, leaves, _rules(found, leaves, select)))

@@ -10,19 +10,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jarp_eqx._ravel._entries import Entries
-from jarp_eqx._ravel._kept import Kept, opened, stored, unboxed
+from jarp_eqx._ravel._entries import EntryMask
+from jarp_eqx._ravel._kept import LeftOut, _pickled, _unpickled, unboxed
 from jarp_eqx._ravel._layout import Layout
-from jarp_eqx._ravel._limits import Limits
+from jarp_eqx._ravel._limits import VectorBounds
 from jarp_eqx._ravel._plan import plan_for
 from jarp_eqx.tree._data import WIDE_DTYPES, x64_is_on
 
 FORMAT = 2
 
 
-def to_stored(layout: Layout, kept: tuple[Kept, ...]) -> tuple[object, ...]:
+def to_stored(layout: Layout, left_out: tuple[LeftOut, ...]) -> tuple[object, ...]:
     plan, limits = layout.recorded_plan, layout.limits
-    pairs = list(map(stored, kept))
+    pairs = list(map(_pickled, left_out))
     return (
         *(FORMAT, layout.static, layout.selected, plan.shapes),
         [dtype.name for dtype in plan.dtypes],
@@ -34,7 +34,7 @@ def to_stored(layout: Layout, kept: tuple[Kept, ...]) -> tuple[object, ...]:
     )
 
 
-def from_stored(version: int, *fields: Any) -> tuple[Layout, list[Kept]]:
+def from_stored(version: int, *fields: Any) -> tuple[Layout, list[LeftOut]]:
     if version > FORMAT:
         raise ValueError(
             f"This Structure has format {version}, and this release reads formats up "
@@ -42,18 +42,18 @@ def from_stored(version: int, *fields: Any) -> tuple[Layout, list[Kept]]:
         )
     if version == 1:
         fields = *fields, {}, None, [False] * len(fields[-1])
-    static, selected, shapes, names, split_complex, kept, masks, limits, was_jax = (
+    static, selected, shapes, names, split_complex, left_out, masks, limits, was_jax = (
         fields
     )
     dtypes = list(map(jnp.dtype, names))
     whole = (masks[i].shape if i in masks else shape for i, shape in enumerate(shapes))
-    sources = (np.shape(unboxed(array)) for array in kept), whole
+    sources = (np.shape(unboxed(array)) for array in left_out), whole
     array_shapes = tuple(next(sources[flag]) for flag in selected)
-    kept = list(map(opened, kept, was_jax))
+    left_out = list(map(_unpickled, left_out, was_jax))
     with jax.enable_x64(x64_is_on() or not WIDE_DTYPES.isdisjoint(dtypes)):
         layout = Layout(
             *(static, array_shapes, selected, plan_for(shapes, dtypes, split_complex)),
-            {leaf: Entries(mask) for leaf, mask in masks.items()},
-            limits and Limits(*limits),
+            {leaf: EntryMask(mask) for leaf, mask in masks.items()},
+            limits and VectorBounds(*limits),
         )
-    return layout, kept
+    return layout, left_out

@@ -14,10 +14,11 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import PyTree
 
-from jarp_eqx._ravel import _cut, _kept, _limits
 from jarp_eqx._ravel._broadcast import broadcast
-from jarp_eqx._ravel._kept import Kept
+from jarp_eqx._ravel._cut import cut_vector, require_narrow_leaves
+from jarp_eqx._ravel._kept import LeftOut, require_narrow_arrays, same_array
 from jarp_eqx._ravel._layout import MISMATCH, Layout
+from jarp_eqx._ravel._limits import constrain, log_det, unconstrain
 from jarp_eqx._ravel._plan import Shape, Vector
 from jarp_eqx._ravel._stored import from_stored, to_stored
 from jarp_eqx._ravel._tables import entry_name, entry_names, entry_table, leaf_table
@@ -43,9 +44,9 @@ class Structure(Generic[_T]):
         Structure: 5 float32 entries; arrays left out: 0
     """
 
-    __slots__ = ("__weakref__", "_kept", "_layout")
+    __slots__ = ("__weakref__", "_layout", "_left_out")
     _layout: Layout
-    _kept: tuple[Kept, ...]
+    _left_out: tuple[LeftOut, ...]
 
     def __init__(self) -> None:
         raise TypeError("A Structure comes from jarp.ravel(tree).")
@@ -135,10 +136,10 @@ class Structure(Generic[_T]):
             value = np.asarray(flat)
         if eqx.is_array(value) and self._is_vector(value, operator.eq):
             override = None if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
-            pieces = _cut.cut(value, layout.plan, override)
+            pieces = cut_vector(value, layout.plan, override)
             if layout.is_narrowed and override is None:
-                _cut.require_fit(value, layout.recorded_plan, layout.path_of)
-            return layout.build(pieces, self._kept)
+                require_narrow_leaves(value, layout.recorded_plan, layout.path_of)
+            return layout.build(pieces, self._left_out)
         if eqx.is_array(value) and not (
             self.is_leaf and (value.shape,) == layout.shapes
         ):
@@ -171,7 +172,7 @@ class Structure(Generic[_T]):
                 return tree
             if not self.is_leaf:
                 raise self._wrong_length(tree)
-        return self._layout.join(tree)
+        return self._layout.ravel(tree)
 
     def broadcast(
         self, prefix: PyTree, *, default: ArrayLike | None = None
@@ -203,7 +204,7 @@ class Structure(Generic[_T]):
             Array([2., 1.], dtype=float32)
         """
         u, limits = self._layout.as_vector(u), self._layout.limits
-        return _limits.constrain(u, limits.lower, limits.upper) if limits else u
+        return constrain(u, limits.lower, limits.upper) if limits else u
 
     def unconstrain(self, x: Vector) -> jax.Array:
         """Invert [`constrain`][jarp_eqx.Structure.constrain].
@@ -224,7 +225,7 @@ class Structure(Generic[_T]):
                 gathered(x).astype(vector.dtype),
                 lambda position: entry_name(self._layout, position),
             )
-        return _limits.unconstrain(vector, limits.lower, limits.upper)
+        return unconstrain(vector, limits.lower, limits.upper)
 
     def log_det(self, u: Vector) -> jax.Array:
         """The log of the Jacobian determinant of `constrain`, for each vector.
@@ -237,7 +238,7 @@ class Structure(Generic[_T]):
             Array(3., dtype=float32)
         """
         u, limits = self._layout.as_vector(u), self._layout.bounds()
-        return _limits.log_det(u.real, limits.lower, limits.upper)
+        return log_det(u.real, limits.lower, limits.upper)
 
     def table(self, /, **columns: Vector) -> Table:
         """Tabulate vectors by entry, as text or in a notebook as HTML.
@@ -262,10 +263,10 @@ class Structure(Generic[_T]):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Structure) or self._layout != other._layout:
             return False
-        return all(map(_kept.same_array, self._kept, other._kept))
+        return all(map(same_array, self._left_out, other._left_out))
 
     def __hash__(self) -> int:
-        if self._kept:
+        if self._left_out:
             raise TypeError(
                 "A Structure that carries arrays is not hashable. Pass it to jit as "
                 "an ordinary argument: it is a PyTree."
@@ -273,17 +274,17 @@ class Structure(Generic[_T]):
         return hash(self._layout)
 
     def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
-        return load, to_stored(self._layout, self._kept)
+        return load, to_stored(self._layout, self._left_out)
 
 
 def _ends_with(shape: Shape, suffix: Shape) -> bool:
     return shape[len(shape) - len(suffix) :] == suffix
 
 
-def assemble(layout: Layout, kept: Iterable[Kept]) -> Structure[Any]:
+def assemble(layout: Layout, left_out: Iterable[LeftOut]) -> Structure[Any]:
     structure = object.__new__(Structure)
     object.__setattr__(structure, "_layout", layout)
-    object.__setattr__(structure, "_kept", tuple(kept))
+    object.__setattr__(structure, "_left_out", tuple(left_out))
     return structure
 
 
@@ -297,8 +298,12 @@ def _flatten(
 ) -> tuple[list[tuple[Any, object]], tuple[Layout, object]]:
     layout = structure._layout
     if layout.is_narrowed:
-        _kept.require_fit(structure._kept, layout.kept_paths)
-    return [(jtu.GetAttrKey("_kept"), structure._kept)], (layout, layout.static.for_jit)
+        require_narrow_arrays(structure._left_out, layout.left_out_paths)
+    # The key is stored data: a `state_dict` of a Structure holds it.
+    return [(jtu.GetAttrKey("_kept"), structure._left_out)], (
+        layout,
+        layout.static.for_jit,
+    )
 
 
 jtu.register_pytree_with_keys(

@@ -18,17 +18,17 @@ from jarp_eqx._transforms._signature import (
     by_name,
     by_position,
     keyword_slots,
-    parameters,
+    signature_parameters,
 )
 from jarp_eqx.tree._skeleton import split
-from jarp_eqx.tree._walk import entries, unwrap
+from jarp_eqx.tree._walk import leaves_and_static_values, unwrap
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 
 @dataclasses.dataclass(unsafe_hash=True)
-class Replacement:
+class Override:
     """An active `override`. Equal ones share JAX's programs, so `token` says which."""
 
     name: str
@@ -63,11 +63,15 @@ def _attribute(value: object) -> object:
 
 def _attributes(call: Call) -> dict[str, object]:
     fn, args, kwargs = call
-    defaults = {p.name: p.default for p in parameters(fn) if p.default is not p.empty}
+    defaults = {
+        p.name: p.default for p in signature_parameters(fn) if p.default is not p.empty
+    }
     found = {}
     for name, argument in (defaults | by_name(fn, args, kwargs)).items():
         whole = isinstance(argument, tuple | list) and not split(argument)[0]
-        for path, value in [(name, argument)] if whole else entries({name: argument}):
+        for path, value in (
+            [(name, argument)] if whole else leaves_and_static_values({name: argument})
+        ):
             if unwrap(value) is not None and not eqx.is_array(value):
                 found[path] = _attribute(unwrap(value))
     return found

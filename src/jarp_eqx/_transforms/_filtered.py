@@ -13,8 +13,8 @@ import jax
 from jaxtyping import Array, PyTree
 
 from jarp_eqx._text import short
-from jarp_eqx._transforms._program import bound_methods, find
-from jarp_eqx._transforms._signature import name_of, named, parameters
+from jarp_eqx._transforms._program import bound_methods, find_program
+from jarp_eqx._transforms._signature import name_of, named, signature_parameters
 from jarp_eqx.tree._data import PyTreeDef, flatten
 from jarp_eqx.tree._metadata import Box, detach
 from jarp_eqx.tree._skeleton import (
@@ -96,7 +96,7 @@ class _Transformed:
         def on_arrays(*args: PyTree, **kwargs: PyTree) -> PyTree:
             return self._run(args, kwargs)
 
-        if known := parameters(fn):  # for options that name arguments
+        if known := signature_parameters(fn):  # for options that name arguments
             on_arrays.__signature__ = inspect.Signature(known)  # pyright: ignore[reportFunctionMemberAccess]
         named(on_arrays, name_of(fn))
         self.call = transform(on_arrays, *options, **keyword_options)
@@ -179,7 +179,7 @@ def filtered(
             traced = [not _is_metadata(leaf) for leaf in leaves]
             _, skeleton = split_leaves(leaves, treedef, also=traced)
             names = [*range(len(args)), *sorted(kwargs)]
-            transformed = find(
+            transformed = find_program(
                 skeleton,
                 filtered,
                 lambda: _Transformed(setup, skeleton, names),

@@ -52,11 +52,11 @@ class FilterGrad(eqx.Module):
         return self if instance is None else eqx.Partial(self, instance)
 
 
-def _wrap(
+def _wrap_grad(
     transform: Callable[..., Any], fun: Callable[..., Any] | None, **options: object
 ) -> Any:
     if fun is None:
-        return functools.partial(_wrap, transform, **options)
+        return functools.partial(_wrap_grad, transform, **options)
     wrapper = FilterGrad(transform(fun, **options), options, transform)
     return eqx.module_update_wrapper(wrapper)
 
@@ -84,7 +84,7 @@ def filter_grad(
         >>> grads.slope, grads.x
         (Array(3., dtype=float32), None)
     """
-    return _wrap(eqx.filter_grad, fun, has_aux=has_aux, **grad_options)
+    return _wrap_grad(eqx.filter_grad, fun, has_aux=has_aux, **grad_options)
 
 
 @overload
@@ -104,4 +104,4 @@ def filter_value_and_grad(
         >>> jarp.filter_value_and_grad(lambda p: p[0] ** 2)((jnp.float32(3), "m"))
         (Array(9., dtype=float32), (Array(6., dtype=float32), None))
     """
-    return _wrap(eqx.filter_value_and_grad, fun, has_aux=has_aux, **grad_options)
+    return _wrap_grad(eqx.filter_value_and_grad, fun, has_aux=has_aux, **grad_options)

@@ -23,7 +23,7 @@ from jarp_eqx._text import short
 from jarp_eqx._transforms._equinox_jit import EquinoxJit
 from jarp_eqx._transforms._errors import hide_our_frames
 from jarp_eqx._transforms._fallback import as_seen_by_jax, with_fallback
-from jarp_eqx._transforms._program import Call, Program, find
+from jarp_eqx._transforms._program import Call, Program, find_program
 from jarp_eqx._transforms._signature import (
     by_position,
     keyword_slots,
@@ -116,7 +116,7 @@ class FilterJit(eqx.Module):
                 raise _unhashable(call)
             return EquinoxJit(call, self._options.value if self._options else {})
 
-        return find(skeleton, (FilterJit, self._options), build)
+        return find_program(skeleton, (FilterJit, self._options), build)
 
     def lower(self, /, *args: object, **kwargs: object) -> Lowered:
         call = self._as_call(args, kwargs)

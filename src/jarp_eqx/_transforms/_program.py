@@ -1,7 +1,7 @@
 """The one cache of programs, which every transform and loop goes through.
 
-A call `(fn, args, kwargs)` is split into arrays and a skeleton. `find` gives the
-`Program` for that skeleton, and `Program.run` hands it the arrays. If JAX has to
+A call `(fn, args, kwargs)` is split into arrays and a skeleton. `find_program` gives
+the `Program` for that skeleton, and `Program.run` hands it the arrays. If JAX has to
 trace, `run_call` rebuilds the call and returns its arrays and a `Result`.
 """
 
@@ -115,7 +115,7 @@ def note_fallback() -> None:
 programs: dict[Hashable, Program] = {}
 
 
-def find(
+def find_program(
     skeleton: Skeleton,
     kind: Hashable,
     build: Callable[[], object],

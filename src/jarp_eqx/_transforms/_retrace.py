@@ -17,7 +17,7 @@ from jarp_eqx.tree._data import abstract, is_shaped
 from jarp_eqx.tree._diff import diff
 from jarp_eqx.tree._metadata import fingerprint, same
 from jarp_eqx.tree._skeleton import anchors
-from jarp_eqx.tree._walk import children, join, unwrap
+from jarp_eqx.tree._walk import child_path, children, unwrap
 
 _logger = logging.getLogger("jarp_eqx")
 _MAX_LINES = 20
@@ -32,7 +32,7 @@ _NO_DIFFERENCE = (
 Outline = dict[str, object]
 
 
-class _Look:
+class _NameOnly:
     """Stands for one function or object in an outline, and lets it die."""
 
     def __init__(self, value: object) -> None:
@@ -42,7 +42,7 @@ class _Look:
         return self._text
 
 
-_looks: weakref.WeakKeyDictionary[object, _Look] = weakref.WeakKeyDictionary()
+_names_only: weakref.WeakKeyDictionary[object, _NameOnly] = weakref.WeakKeyDictionary()
 
 
 def outline(call: Call) -> Outline:
@@ -54,11 +54,11 @@ def outline(call: Call) -> Outline:
         if (inside := children(node)) is not None:
             found[path] = type(node)
             for name, child in inside.items():
-                visit(join(path, name), unwrap(child))
+                visit(child_path(path, name), unwrap(child))
         elif is_shaped(node):
             found[path] = abstract(node)
         elif watched := anchors(node):
-            found[path] = _looks.setdefault(watched[-1], _Look(node))
+            found[path] = _names_only.setdefault(watched[-1], _NameOnly(node))
         else:
             found[path] = node
 

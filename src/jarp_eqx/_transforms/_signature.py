@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import equinox as eqx
 import jax
 
-from jarp_eqx.tree._walk import join, leaf_paths
+from jarp_eqx.tree._walk import child_path, leaf_paths
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -40,7 +40,7 @@ def named(fn: _F, name: str) -> _F:
     return fn
 
 
-def parameters(fn: Callable[..., Any]) -> list[inspect.Parameter]:
+def signature_parameters(fn: Callable[..., Any]) -> list[inspect.Parameter]:
     try:
         # A decorator may take other arguments than the function that it wraps.
         follow = not isinstance(fn, types.FunctionType) or _only_forwards(fn)
@@ -57,7 +57,7 @@ def keyword_slots(fn: Callable[..., Any]) -> tuple[str | None, ...]:
     """For each position, the keyword that can be written instead."""
     return tuple(
         p.name if p.kind is p.POSITIONAL_OR_KEYWORD else None
-        for p in parameters(fn)
+        for p in signature_parameters(fn)
         if p.kind in _POSITIONAL
     )
 
@@ -74,7 +74,7 @@ def by_position(
 
 
 def positional_names(fn: Callable[..., Any], count: int) -> list[str]:
-    names = [p.name for p in parameters(fn) if p.kind in _POSITIONAL][:count]
+    names = [p.name for p in signature_parameters(fn) if p.kind in _POSITIONAL][:count]
     return names + [f"arg{index}" for index in range(len(names), count)]
 
 
@@ -93,7 +93,7 @@ def leaves_by_path(
     values = [fn, *args, *map(kwargs.get, sorted(kwargs))]
     # A bound method of a module holds that module, which its code calls `self`.
     return [
-        (join(name, path).replace(".__self__", "").rstrip("."), leaf)
+        (child_path(name, path).replace(".__self__", "").rstrip("."), leaf)
         for name, value in zip(names, values, strict=True)
         for path, leaf in zip(leaf_paths(value), jax.tree.leaves(value), strict=True)
     ]

@@ -20,7 +20,7 @@ _T = TypeVar("_T")
 Walk: TypeAlias = Callable[[Any, str, "Axes"], Mismatch | None]
 
 
-class Shape(NamedTuple):
+class ShapeAndDtype(NamedTuple):
     """What jaxtyping reads of an array. Unlike a tracer, it can be kept."""
 
     shape: tuple[int, ...]
@@ -28,7 +28,7 @@ class Shape(NamedTuple):
 
 
 def any_array(axes: str) -> Hint:
-    """The annotation of anything that has these axes, a `Shape` included."""
+    """The annotation of anything that has these axes, a `ShapeAndDtype` included."""
     return cast(Hint, jaxtyping.Shaped)[Any, axes]
 
 
@@ -64,7 +64,7 @@ class Axes:
 
     def __init__(self, variables: Mapping[str, object] | None = None) -> None:
         self.variables = variables  # what an axis "{k}" reads
-        self.passed: dict[tuple[Hint, Shape], str] = {}  # the path of each
+        self.passed: dict[tuple[Hint, ShapeAndDtype], str] = {}  # the path of each
 
     def run(self, job: Callable[[], _T]) -> _T:
         """Call `job` in a new jaxtyping scope that knows the names bound so far."""
@@ -99,7 +99,9 @@ class Axes:
         if reason := self._refusal(hint, array):
             return reason
         if hint.dim_str and hasattr(array, "shape"):
-            self.passed.setdefault((hint, Shape(tuple(array.shape), array.dtype)), path)
+            self.passed.setdefault(
+                (hint, ShapeAndDtype(tuple(array.shape), array.dtype)), path
+            )
         return ""
 
     def _refusal(self, hint: Hint, array: object) -> str:
@@ -125,7 +127,7 @@ class Axes:
                 return passed[count - 1][1] if count else None
         return None
 
-    def _with(self, passed: Mapping[tuple[Hint, Shape], str]) -> "Axes":
+    def _with(self, passed: Mapping[tuple[Hint, ShapeAndDtype], str]) -> "Axes":
         axes = Axes(self.variables)
         axes.passed.update(passed)
         return axes

@@ -14,7 +14,7 @@ from jaxtyping import PyTree
 
 from jarp_eqx._text import short
 from jarp_eqx._typecheck._annotations import Hint
-from jarp_eqx._typecheck._axes import Axes, Shape, Walk, any_array
+from jarp_eqx._typecheck._axes import Axes, ShapeAndDtype, Walk, any_array
 from jarp_eqx._typecheck._mismatch import Mismatch, hint_text
 
 
@@ -122,7 +122,7 @@ def batch_walk(hint: Hint, leading: Leading, member: Walk) -> Walk:
             if not _is_shaped(leaf):
                 continue
             where, shape = path + jax.tree_util.keystr(keys), leaf.shape[:depth]
-            reason = axes.match(front, Shape(shape, leaf.dtype), where)
+            reason = axes.match(front, ShapeAndDtype(shape, leaf.dtype), where)
             first = first or (shape, where)
             if not reason and shape != first[0] and "#" not in leading.axes:
                 reason = f"{first[1]} has the leading axes {first[0]}"  # "_" or "..."

@@ -132,7 +132,7 @@ class _Contract:
         return result
 
 
-def _wrap(fn: Callable[..., Any], share_axes: bool) -> Callable[..., object]:
+def _with_checks(fn: Callable[..., Any], share_axes: bool) -> Callable[..., object]:
     contract = _Contract(fn, share_axes)
 
     def is_on() -> bool:
@@ -199,4 +199,4 @@ def typed(fn: object = ..., /, *, share_axes: bool = False) -> object:
             f"typed takes a function, got {short(fn)}. To check the fields of a "
             "class, derive it from jarp.Module or decorate it with jarp.define."
         )
-    return _wrap(fn, share_axes)
+    return _with_checks(fn, share_axes)

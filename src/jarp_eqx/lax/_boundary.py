@@ -70,7 +70,7 @@ def as_callback(
 
 
 @dataclasses.dataclass
-class Traced:
+class TracedLeaves:
     """The traced leaves of a tree, which JAX gets in its place.
 
     No node of the user's is rebuilt without its metadata, yet errors show their paths.
@@ -81,9 +81,9 @@ class Traced:
 
 
 jax.tree_util.register_pytree_with_keys(
-    Traced,
+    TracedLeaves,
     lambda node: (zip(node.paths, node.leaves, strict=True), node.paths),
-    lambda paths, leaves: Traced(list(leaves), paths),
+    lambda paths, leaves: TracedLeaves(list(leaves), paths),
     lambda node: (node.leaves, node.paths),
 )
 
@@ -100,16 +100,16 @@ class Boundary:
         paths = compress(leaf_paths(tree), self._mask)
         self._paths = tuple(path and f".{path}" for path in paths)
 
-    def take(self, tree: PyTree) -> Traced:
+    def take(self, tree: PyTree) -> TracedLeaves:
         """The traced leaves of the tree that this boundary was made from."""
-        return Traced(list(compress(flatten(tree)[0], self._mask)), self._paths)
+        return TracedLeaves(list(compress(flatten(tree)[0], self._mask)), self._paths)
 
-    def fill(self, traced: Traced) -> PyTree:
+    def fill(self, traced: TracedLeaves) -> PyTree:
         return self._skeleton.fill(traced.leaves)
 
     def cross(
         self, tree: PyTree, between: str, *, fixed_shapes: bool = False
-    ) -> Traced:
+    ) -> TracedLeaves:
         """Take the traced leaves of another tree, whose metadata must be the same."""
         leaves, treedef = flatten(tree)
         if same_nodes(treedef, self._skeleton.treedef):
@@ -120,7 +120,7 @@ class Boundary:
                 if not (_is_traceable(new) if self._mask[i] else same(old, new))
             ]
             if not changed:
-                return Traced(list(compress(leaves, self._mask)), self._paths)
+                return TracedLeaves(list(compress(leaves, self._mask)), self._paths)
             if all(is_number(known[i]) and _is_traceable(leaves[i]) for i in changed):
                 raise _Promote(changed)
         raise self._mismatch(tree, between, fixed_shapes)
@@ -145,8 +145,8 @@ class Boundary:
         other = Boundary(tree)
         return self._inspect(lambda a: other._inspect(lambda b: explain(a, b)))
 
-    def _inspect(self, look: Callable[[PyTree], _T]) -> _T:
-        return self._skeleton.inspect(list(map(abstract, self._types)), look)
+    def _inspect(self, explain: Callable[[PyTree], _T]) -> _T:
+        return self._skeleton.inspect(list(map(abstract, self._types)), explain)
 
 
 def _moves_arrays(difference: Difference) -> bool:

@@ -14,7 +14,7 @@ from jarp_eqx._transforms._fallback import as_seen_by_jax
 from jarp_eqx.lax._arguments import Expect, refuse, require
 from jarp_eqx.lax._boundary import (
     Boundary,
-    Traced,
+    TracedLeaves,
     as_callback,
     is_number,
     until_stable,
@@ -29,15 +29,17 @@ _Inputs = tuple[Any, tuple[PyTree, ...]]  # the predicate or index, and the oper
 
 
 def _trace_branches(
-    choose: Callable[..., Traced], branches: _Branches, operands: tuple[PyTree, ...]
+    branch_in_jax: Callable[..., TracedLeaves],
+    branches: _Branches,
+    operands: tuple[PyTree, ...],
 ) -> PyTree:
     inputs = list(map(Boundary, operands))
 
     def attempt(promoted: set[int]) -> PyTree:
         first: list[Boundary] = []  # the first branch traced decides the result's form
 
-        def lift(branch: Callable[..., PyTree]) -> Callable[..., Traced]:
-            def lifted(*operands: Traced) -> Traced:
+        def lift(branch: Callable[..., PyTree]) -> Callable[..., TracedLeaves]:
+            def lifted(*operands: TracedLeaves) -> TracedLeaves:
                 result = branch(*map(Boundary.fill, inputs, operands))
                 if not first:
                     first.append(Boundary(result, promoted))
@@ -47,7 +49,7 @@ def _trace_branches(
 
         traced = list(map(Boundary.take, inputs, operands))
         result = call_with_callbacks(
-            lambda *fns: choose(fns, traced), list(map(lift, branches))
+            lambda *fns: branch_in_jax(fns, traced), list(map(lift, branches))
         )
         return first[0].fill(result)
 

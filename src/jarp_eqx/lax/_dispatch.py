@@ -10,7 +10,7 @@ from jaxtyping import PyTree
 
 from jarp_eqx._tracing import is_staging, is_tracing, jit_is_disabled
 from jarp_eqx._transforms._fallback import as_seen_by_jax, cause_of, with_fallback
-from jarp_eqx._transforms._program import bound_methods, find, run_call
+from jarp_eqx._transforms._program import bound_methods, find_program, run_call
 from jarp_eqx._transforms._signature import named
 from jarp_eqx.lax._boundary import is_number, traced_mask
 from jarp_eqx.tree._data import flatten
@@ -20,7 +20,7 @@ _Settings = TypeVar("_Settings")
 _Operands = TypeVar("_Operands")
 
 
-def _trace(
+def _trace_callbacks(
     in_jax: Callable[[_Settings, PyTree], PyTree], settings: _Settings, operands: PyTree
 ) -> PyTree:
     """Leave the numbers in modules static, unless the callbacks then fail.
@@ -61,13 +61,13 @@ def dispatch(
 
     if jit_is_disabled() and not is_tracing():
         return python()
-    leaves, treedef = flatten((_trace, (in_jax, settings, operands), {}))
+    leaves, treedef = flatten((_trace_callbacks, (in_jax, settings, operands), {}))
     traced = traced_mask(operands)
     in_settings = leaves[: len(leaves) - len(traced)]
     arrays, skeleton = split_leaves(
         leaves, treedef, [False] * len(in_settings) + traced
     )
-    program = find(
+    program = find_program(
         skeleton,
         dispatch,
         lambda: jax.jit(named(lambda *xs: run_call(*xs), wrapper.__name__)),
@@ -77,7 +77,7 @@ def dispatch(
     def compiled() -> PyTree:
         # While staging, JAX must see constants as they are, to give its own equations.
         if jax_traces_anew or is_staging():
-            return _trace(in_jax, settings, operands)
+            return _trace_callbacks(in_jax, settings, operands)
         return program.run(arrays, skeleton.metadata, skeleton.roles.has_numpy)
 
     return with_fallback(wrapper, program, arrays, compiled, python)

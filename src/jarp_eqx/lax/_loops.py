@@ -15,7 +15,7 @@ from jarp_eqx._tracing import Mode, checkpoint_mode
 from jarp_eqx._transforms._errors import call_with_callbacks
 from jarp_eqx._transforms._fallback import as_seen_by_jax
 from jarp_eqx.lax._arguments import Expect, require, untraced
-from jarp_eqx.lax._boundary import Boundary, Traced, as_callback, until_stable
+from jarp_eqx.lax._boundary import Boundary, TracedLeaves, as_callback, until_stable
 from jarp_eqx.lax._dispatch import dispatch
 
 _T = TypeVar("_T")
@@ -28,7 +28,7 @@ _Settings = tuple[Callable[..., PyTree], tuple[_Bound, _Bound], int | bool | Non
 
 
 def _trace_loop(
-    loop: Callable[..., Traced],
+    loop: Callable[..., TracedLeaves],
     init: PyTree,
     body_fun: Callable[..., PyTree],
     cond_fun: _Condition | None = None,
@@ -36,7 +36,7 @@ def _trace_loop(
     def attempt(promoted: set[int]) -> PyTree:
         boundary = Boundary(init, promoted)
 
-        def body(*args: Any) -> Traced:
+        def body(*args: Any) -> TracedLeaves:
             carry = body_fun(*args[:-1], boundary.fill(args[-1]))
             return boundary.cross(carry, "iterations", fixed_shapes=True)
 
@@ -60,13 +60,15 @@ def _holds(cond_fun: _Condition, carry: PyTree) -> ArrayLike:
 
 
 def _loop_while(
-    init: Traced, body: Callable[[Traced], Traced], cond: Callable[[Traced], Array]
-) -> Traced:
+    init: TracedLeaves,
+    body: Callable[[TracedLeaves], TracedLeaves],
+    cond: Callable[[TracedLeaves], Array],
+) -> TracedLeaves:
     if checkpoint_mode.value == Mode():
         return jax.lax.while_loop(cond, body, init)
 
     # JAX miscounts a batched loop whose condition has effects, so the body tests it.
-    def step(state: tuple[Array, Traced]) -> tuple[Array, Traced]:
+    def step(state: tuple[Array, TracedLeaves]) -> tuple[Array, TracedLeaves]:
         carry = body(state[1])
         return cond(carry), carry
 
@@ -115,7 +117,9 @@ def _fori_loop(settings: _Settings, init: PyTree) -> PyTree:
     body_fun, bounds, unroll = settings
     lower, upper = (x if dtype is None else np.array(x, dtype) for x, dtype in bounds)
 
-    def loop(init: Traced, body: Callable[[Array, Traced], Traced]) -> Traced:
+    def loop(
+        init: TracedLeaves, body: Callable[[Array, TracedLeaves], TracedLeaves]
+    ) -> TracedLeaves:
         return jax.lax.fori_loop(lower, upper, body, init, unroll=unroll)
 
     return _trace_loop(loop, init, body_fun)

@@ -49,7 +49,7 @@ def _stack_column(*column: Array) -> Array | np.ndarray:
     return jnp.stack(column)
 
 
-def stack(outputs: Sequence[PyTree], unchanged: set[Hashable]) -> PyTree:
+def stack_outputs(outputs: Sequence[PyTree], unchanged: set[Hashable]) -> PyTree:
     def attempt(promoted: set[int]) -> PyTree:
         boundary = output_boundary(outputs[0], unchanged, promoted)
         rows = [boundary.cross(y, "steps", fixed_shapes=True) for y in outputs]

@@ -16,9 +16,9 @@ from jarp_eqx._transforms._errors import call_with_callbacks, posing_as
 from jarp_eqx._transforms._fallback import as_seen_by_jax
 from jarp_eqx._transforms._signature import positional_names
 from jarp_eqx.lax._arguments import Expect, require, untraced
-from jarp_eqx.lax._boundary import Boundary, Traced, as_callback, until_stable
+from jarp_eqx.lax._boundary import Boundary, TracedLeaves, as_callback, until_stable
 from jarp_eqx.lax._dispatch import dispatch
-from jarp_eqx.lax._outputs import output_boundary, stack, unchanged_numbers
+from jarp_eqx.lax._outputs import output_boundary, stack_outputs, unchanged_numbers
 from jarp_eqx.tree._data import PyTreeDef, flatten
 from jarp_eqx.tree._skeleton import split, split_leaves
 
@@ -46,7 +46,9 @@ def _scan(settings: _Scan, operands: tuple[PyTree, PyTree]) -> PyTree:
     def attempt(promoted: set[int]) -> PyTree:
         carries, outputs = Boundary(init, promoted), []
 
-        def step(carry: Traced, x: Traced) -> tuple[Traced, Traced]:
+        def step(
+            carry: TracedLeaves, x: TracedLeaves
+        ) -> tuple[TracedLeaves, TracedLeaves]:
             (new, y), pair = _unpair(f(carries.fill(carry), inputs.fill(x)))
             unchanged = unchanged_numbers((f, xs, init), (f, xs, new))
             outputs.append((output_boundary(y, unchanged), pair))
@@ -65,7 +67,9 @@ def _scan(settings: _Scan, operands: tuple[PyTree, PyTree]) -> PyTree:
     return until_stable(attempt)
 
 
-def _trace_and_run(step: Callable[[Traced], Traced], x: Traced) -> Traced:
+def _trace_and_run(
+    step: Callable[[TracedLeaves], TracedLeaves], x: TracedLeaves
+) -> TracedLeaves:
     """The same as `step(x)`; but under `vmap` alone, errors would name no function."""
     jaxpr, shapes = jax.make_jaxpr(step, return_shape=True)(x)
     leaves = jax.extend.core.jaxpr_as_fun(jaxpr)(*x.leaves)
@@ -76,7 +80,7 @@ def _map(settings: _Map, xs: PyTree) -> PyTree:
     f, batch_size = settings
     inputs, outputs = Boundary(xs), []
 
-    def step(x: Traced) -> Traced:
+    def step(x: TracedLeaves) -> TracedLeaves:
         y = f(inputs.fill(x))
         outputs.append(output_boundary(y, unchanged_numbers((f, xs), (f, xs))))
         return outputs[-1].take(y)
@@ -118,7 +122,7 @@ def _no_outputs(f: _Step, carry: PyTree, xs: PyTree, zeros: PyTree) -> PyTree:
     """The outputs of no steps, in the form that one step on zeros gives."""
     with contextlib.suppress(Exception):  # zeros need not be a valid input
         new, y = as_seen_by_jax(f(as_seen_by_jax(carry), zeros))
-        ys = stack([y], unchanged_numbers((f, xs, carry), (f, xs, new)))
+        ys = stack_outputs([y], unchanged_numbers((f, xs, carry), (f, xs, new)))
         arrays, skeleton = split(ys)
         return skeleton.fill([array[:0] for array in arrays])
     return jnp.zeros(0)
@@ -147,7 +151,7 @@ def _scan_in_python(settings: _Scan, operands: tuple[PyTree, PyTree]) -> PyTree:
     for array, column in zip(arrays, columns, strict=True):
         if isinstance(array, jax.Ref):
             array[...] = jnp.stack([row[...] for row in column])
-    stacked = stack(ys, unchanged_numbers((f, xs, init), (f, xs, carry)))
+    stacked = stack_outputs(ys, unchanged_numbers((f, xs, init), (f, xs, carry)))
     return jax.tree.unflatten(pair, (carry, stacked))
 
 

@@ -12,9 +12,16 @@ from jaxtyping import Array, PyTree
 from jarp_eqx._text import described
 from jarp_eqx._tracing import Mode, Watch, checkpoint_mode, is_tracing, staged_for
 from jarp_eqx.trace._blocks import block
-from jarp_eqx.trace._host import Call, Collector, injectors, listening
+from jarp_eqx.trace._host import Collector, HostCall, injectors, listening
 from jarp_eqx.trace._injector import Injector
-from jarp_eqx.trace._site import Mark, Site, choose, out_of_reach, unwrap_key, wrap_key
+from jarp_eqx.trace._site import (
+    Mark,
+    Site,
+    out_of_reach,
+    replace_if,
+    unwrap_key,
+    wrap_key,
+)
 from jarp_eqx.tree._data import NUMBERS, abstract, from_numpy
 from jarp_eqx.tree._metadata import is_hashable
 from jarp_eqx.tree._partition import partition_with
@@ -42,7 +49,7 @@ def _replace(site: Site, arrays: list[Array], answer: Sequence[Array]) -> list[A
     if not isinstance(replaced, jax.core.Tracer) and not replaced:
         return arrays
     pairs = zip(replacements, map(unwrap_key, arrays), strict=True)
-    chosen = [choose(replaced, new, old) for new, old in pairs]
+    chosen = [replace_if(replaced, new, old) for new, old in pairs]
     return list(map(wrap_key, chosen, site.types))
 
 
@@ -51,7 +58,7 @@ def _call_host(
 ) -> list[Array]:
     from jarp_eqx.trace._checkpoint_primitive import checkpoint_p
 
-    call = Call(site, slot, answers, records, staged_for() == "while_cond")
+    call = HostCall(site, slot, answers, records, staged_for() == "while_cond")
     answer = checkpoint_p.bind(*map(unwrap_key, arrays), call=call, batch=())
     return _replace(site, arrays, answer) if answers else arrays
 

@@ -14,7 +14,7 @@ from jax.extend.core import Effect, Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
-from jarp_eqx.trace._host import Call, settle, visit
+from jarp_eqx.trace._host import HostCall, settle, visit
 from jarp_eqx.trace._rules_primitive import (
     NO_BATCHED_BRANCH,
     ORDERED,
@@ -28,7 +28,9 @@ checkpoint_p = Primitive("jarp_checkpoint")
 checkpoint_p.multiple_results = True
 
 
-def _run(*arrays: np.ndarray, call: Call, batch: tuple[int, ...]) -> list[np.ndarray]:
+def _run(
+    *arrays: np.ndarray, call: HostCall, batch: tuple[int, ...]
+) -> list[np.ndarray]:
     replaced = np.zeros(batch, bool)
     results = [np.zeros(array.shape, array.dtype) for array in arrays if call.answers]
     for index in np.ndindex(batch):
@@ -42,7 +44,7 @@ def _run(*arrays: np.ndarray, call: Call, batch: tuple[int, ...]) -> list[np.nda
 
 @checkpoint_p.def_impl
 def _run_eagerly(
-    *arrays: Array, call: Call, batch: tuple[int, ...]
+    *arrays: Array, call: HostCall, batch: tuple[int, ...]
 ) -> list[np.ndarray]:
     jax.effects_barrier()  # compiled checkpoints that came first must record first
     results = _run(*map(np.asarray, arrays), call=call, batch=batch)
@@ -52,7 +54,7 @@ def _run_eagerly(
 
 @checkpoint_p.def_effectful_abstract_eval
 def _abstract(
-    *avals: jax.core.ShapedArray, call: Call, batch: tuple[int, ...]
+    *avals: jax.core.ShapedArray, call: HostCall, batch: tuple[int, ...]
 ) -> tuple[list[jax.core.ShapedArray], set[Effect]]:
     results = [jax.core.ShapedArray(batch, np.dtype(bool)), *avals]
     # JAX miscounts a batched `while_loop` whose condition has an ordered effect.
@@ -63,7 +65,7 @@ def _abstract(
 def _lower(
     ctx: mlir.LoweringRuleContext,
     *operands: mlir.Value,
-    call: Call,
+    call: HostCall,
     batch: tuple[int, ...],
 ) -> Sequence[mlir.Value | Sequence[mlir.Value]]:
     results, token, _ = mlir.emit_python_callback(
@@ -85,7 +87,7 @@ def _batch(
     arrays: Sequence[Array],
     dims: Sequence[int | None],
     *,
-    call: Call,
+    call: HostCall,
     batch: tuple[int, ...],
 ) -> tuple[Sequence[Array], Sequence[int | None]]:
     if all(dim is None for dim in dims):  # as a primal value is under `jacfwd`

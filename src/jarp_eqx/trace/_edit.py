@@ -11,7 +11,7 @@ from jax.extend.core import Jaxpr, Literal, Var
 from jaxtyping import Array, PyTree
 
 from jarp_eqx._transforms._errors import posing_as
-from jarp_eqx.trace._fit import Given
+from jarp_eqx.trace._fit import Replacement
 from jarp_eqx.trace._site import Site, wrap_key
 from jarp_eqx.tree._metadata import fingerprint
 
@@ -63,7 +63,7 @@ def trace_edit(
     """Give the edit and what it closes over, which it takes before `n` and arrays."""
 
     def on_arrays(n: Array, *arrays: Array) -> list[Array]:
-        new = Given(edit(site.skeleton.fill(arrays), n))
+        new = Replacement(edit(site.skeleton.fill(arrays), n))
         fitted = new.fit(site, f"patch: the result of the edit for {site.key!r}")
         return list(map(wrap_key, fitted, site.types))
 

@@ -25,7 +25,7 @@ from jarp_eqx.tree._partition import partition, partition_with
 from jarp_eqx.tree._walk import leaf_paths, path_text, shown
 
 
-class Given:
+class Replacement:
     """A value that is to replace a checkpoint's.
 
     It is taken apart at once, since a host callback must not call JAX.

@@ -17,7 +17,7 @@ from jarp_eqx.trace._injector import Injector
 from jarp_eqx.trace._site import Site, wrap_key
 
 
-class Call(NamedTuple):
+class HostCall(NamedTuple):
     """What a checkpoint in a program asks of the host."""
 
     site: Site
@@ -114,7 +114,7 @@ def injectors(slot: int | None) -> list[Injector]:
     return [block for block in reversed(listeners) if isinstance(block, Injector)]
 
 
-def visit(call: Call, arrays: Sequence[ArrayLike]) -> Sequence[ArrayLike] | None:
+def visit(call: HostCall, arrays: Sequence[ArrayLike]) -> Sequence[ArrayLike] | None:
     """Handle one encounter of a checkpoint, and give its replacement if it has one."""
     site, replacement = call.site, None
     for injector in injectors(call.slot) if call.answers else ():

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from jaxtyping import Array, PyTree
 
 from jarp_eqx._tracing import Watch
-from jarp_eqx.trace._fit import Given
+from jarp_eqx.trace._fit import Replacement
 from jarp_eqx.trace._site import Site
 
 
@@ -16,7 +16,9 @@ class Injector:
         self, collection: Hashable, values: Mapping[Hashable, Sequence[PyTree]]
     ) -> None:
         self.watch = Watch.new("inject", collection, values)
-        self._values = {key: list(map(Given, items)) for key, items in values.items()}
+        self._values = {
+            key: list(map(Replacement, items)) for key, items in values.items()
+        }
         self._counts = dict.fromkeys(values, 0)
         self.error: Exception | None = None
 
@@ -43,7 +45,7 @@ class Injector:
                     f"{key!r} were used. Give one for each time that it is met."
                 )
 
-    def peek(self, key: Hashable, collection: Hashable) -> Given | None:
+    def peek(self, key: Hashable, collection: Hashable) -> Replacement | None:
         """The value that the next encounter of a checkpoint gets, if there is one."""
         is_due = self.watch.wants(key, collection) and self.has_more(key)
         return self._values[key][self._counts[key]] if is_due else None

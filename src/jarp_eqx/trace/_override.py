@@ -9,8 +9,8 @@ import numpy as np
 
 from jarp_eqx._text import array_type, described
 from jarp_eqx._tracing import overrides
-from jarp_eqx._transforms._composite import Replacement, check_name
-from jarp_eqx._transforms._program import find
+from jarp_eqx._transforms._composite import Override, check_name
+from jarp_eqx._transforms._program import find_program
 from jarp_eqx.trace._blocks import block
 from jarp_eqx.tree._data import is_numeric
 from jarp_eqx.tree._skeleton import split
@@ -45,8 +45,8 @@ def override(name: str, fn: Callable[..., Any]) -> Iterator[None]:
     # The arrays of a module are built into the programs, so their contents count.
     contents = tuple(map(_digest, arrays))
     # The same function gets the same token, and so the programs compiled for it before.
-    token = find(skeleton, (override, contents), object).compiled
-    replacement = Replacement(name, token, fn)
+    token = find_program(skeleton, (override, contents), object).compiled
+    replacement = Override(name, token, fn)
     try:
         with overrides((*overrides.value, replacement)):
             yield

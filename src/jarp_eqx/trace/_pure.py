@@ -14,12 +14,12 @@ from jaxtyping import Array, ArrayLike, PyTree
 from jarp_eqx._text import described, short
 from jarp_eqx._tracing import Tool, Watch
 from jarp_eqx.trace._checkpoint import require_hashable
-from jarp_eqx.trace._site import Mark, choose
+from jarp_eqx.trace._site import Mark, replace_if
 
 if TYPE_CHECKING:
     from jarp_eqx.trace._edit import Edit
     from jarp_eqx.trace._evaluator import Rows
-    from jarp_eqx.trace._traced import Traced
+    from jarp_eqx.trace._traced import MarkedProgram
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -31,7 +31,7 @@ def _transform(
     f: Callable[_P, object],
     keys: Collection[Hashable] | None,
     collection: Hashable,
-    run: Callable[["Traced"], _R],
+    run: Callable[["MarkedProgram"], _R],
 ) -> Callable[_P, _R]:
     """Make the function that traces `f` with marks at `keys`, and hands it to `run`."""
     if not callable(f):
@@ -41,10 +41,10 @@ def _transform(
         require_hashable("key", key, f" Pass several keys as {tool}(f, *keys).")
 
     def transformed(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        from jarp_eqx.trace._traced import Traced
+        from jarp_eqx.trace._traced import MarkedProgram
 
         watch = Watch.new(tool, collection, keys)
-        return run(Traced(functools.partial(f, *args, **kwargs), watch))
+        return run(MarkedProgram(functools.partial(f, *args, **kwargs), watch))
 
     return functools.update_wrapper(transformed, f, updated=())
 
@@ -80,7 +80,7 @@ def capture(
         8.0 [1. 2. 4.]
     """
 
-    def run(traced: "Traced") -> tuple[_R, dict[Hashable, PyTree]]:
+    def run(traced: "MarkedProgram") -> tuple[_R, dict[Hashable, PyTree]]:
         result, values = traced.run(_record, OrderedDict())
         return result, traced.as_trees(values)
 
@@ -96,7 +96,7 @@ def _edit(
     edit, closed_over = edits[mark.site.key]
     pairs = zip(edit(*closed_over, *row, *arrays), arrays, strict=True)
     # The old array lends only its type and its devices.
-    return [choose(True, new, jax.lax.stop_gradient(old)) for new, old in pairs], ()
+    return [replace_if(True, new, jax.lax.stop_gradient(old)) for new, old in pairs], ()
 
 
 def _takes_two(edit: Callable[..., object]) -> bool:
@@ -146,7 +146,7 @@ def patch(
                 f"got {short(edit)}. Write `lambda value, n: new`."
             )
 
-    def run(traced: "Traced") -> _R:
+    def run(traced: "MarkedProgram") -> _R:
         from jarp_eqx.trace._edit import trace_edit
 
         programs, numbers = OrderedDict(), OrderedDict()
@@ -187,7 +187,7 @@ def grad(
         [8. 4. 2.]
     """
 
-    def run(traced: "Traced") -> dict[Hashable, PyTree]:
+    def run(traced: "MarkedProgram") -> dict[Hashable, PyTree]:
         def scalar(zeros: "Rows") -> ArrayLike:
             result, _ = traced.run(_add, zeros)
             if not isinstance(result, float) and not (

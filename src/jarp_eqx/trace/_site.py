@@ -91,7 +91,7 @@ def resharded(array: Array, like: Array) -> Array:
     return jax.sharding.reshard(array, own.update(spec=wanted.spec))
 
 
-def choose(replaced: ArrayLike, new: Array, old: Array) -> Array:
+def replace_if(replaced: ArrayLike, new: Array, old: Array) -> Array:
     """`new` if `replaced`, else `old`, whose weak type later dtypes depend on."""
     if jax.typeof(old).weak_type and not jax.typeof(new).weak_type:
         new = jax.lax.full_like(old, 0).at[...].set(new)

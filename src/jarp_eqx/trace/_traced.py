@@ -22,7 +22,7 @@ from jarp_eqx.tree._partition import partition
 from jarp_eqx.tree._skeleton import Skeleton
 
 
-class Traced:
+class MarkedProgram:
     """A call as a program, and what is known about its checkpoints before it runs.
 
     Attributes:

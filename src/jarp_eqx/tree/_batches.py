@@ -67,7 +67,7 @@ def stack(trees: Iterable[_T], /) -> _T:
     return merge(members, stack_arrays, advice)
 
 
-def _open(tree: PyTree) -> tuple[list[AnyArray], Static, int]:
+def _split_batch(tree: PyTree) -> tuple[list[AnyArray], Static, int]:
     """Give the two halves of a batch, and its length."""
     arrays, static = partition(tree)
     if not arrays:
@@ -112,7 +112,7 @@ def unstack(tree: _T, /) -> list[_T]:
         >>> jarp.tree.unstack((jnp.array([1, 2]), "m"))
         [(Array(1, dtype=int32), 'm'), (Array(2, dtype=int32), 'm')]
     """
-    arrays, static, _ = _open(tree)
+    arrays, static, _ = _split_batch(tree)
     return list(map(static.skeleton.fill, zip(*map(rows_of, arrays), strict=True)))
 
 
@@ -160,7 +160,7 @@ def take(tree: _T, index: ArrayLike | slice | Sequence[int], /) -> _T:
         >>> jarp.tree.take((jnp.array([4, 5, 6]), "m"), [2, 0])
         (Array([6, 4], dtype=int32), 'm')
     """
-    arrays, static, length = _open(tree)
+    arrays, static, length = _split_batch(tree)
     if isinstance(index, slice):
         return static.skeleton.fill([array[index] for array in arrays])
     if isinstance(index, jax.core.Tracer):

@@ -30,7 +30,7 @@ class Bounds:
                 f"{subject}: bounds are a pair (lower, upper), with None for an open "
                 f"side; got {described(given)}."
             )
-        lower, upper = map(_side, given, (-np.inf, np.inf), [subject] * 2)
+        lower, upper = map(_parse_side, given, (-np.inf, np.inf), [subject] * 2)
         try:
             bounds = cls(*np.broadcast_arrays(lower, upper))
         except ValueError:
@@ -105,7 +105,7 @@ class Bounds:
         )
 
 
-def _side(given: object, open_end: float, subject: str) -> np.ndarray:
+def _parse_side(given: object, open_end: float, subject: str) -> np.ndarray:
     if isinstance(given, jax.core.Tracer):
         raise TypeError(
             f"{subject}: bounds must be concrete, but one is traced. Use Python "

@@ -13,7 +13,7 @@ from jarp_eqx.tree._data import is_deleted, is_numeric, is_shaped
 from jarp_eqx.tree._declared import Declared
 from jarp_eqx.tree._parts import marked_fields, parts
 from jarp_eqx.tree._table import MAX_ROWS, Table
-from jarp_eqx.tree._walk import entries, shown, unwrap
+from jarp_eqx.tree._walk import leaves_and_static_values, shown, unwrap
 
 
 def _bytes(array: Array) -> int:
@@ -52,7 +52,7 @@ def describe(tree: PyTree, /) -> Table:
         mode  metadata  'fit'
         total: 1 data (6 elements, 24 bytes), 1 metadata
     """
-    found, every = list(entries(tree)), parts(tree)
+    found, every = list(leaves_and_static_values(tree)), parts(tree)
     by_path = {part.path: part for part in every}
 
     def row(path: str, value: PyTree) -> tuple[str, ...]:

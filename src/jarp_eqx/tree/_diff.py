@@ -9,7 +9,7 @@ from jaxtyping import PyTree
 from jarp_eqx._text import short
 from jarp_eqx.tree._data import abstract, flatten, is_shaped
 from jarp_eqx.tree._metadata import fingerprint, has_parts, named_parts, same
-from jarp_eqx.tree._walk import StaticValue, children, join, shown, unwrap
+from jarp_eqx.tree._walk import StaticValue, child_path, children, shown, unwrap
 
 _DEFINED_AGAIN = (
     "; the class {} was defined again, as when a notebook cell is run twice, so "
@@ -77,7 +77,9 @@ def _metadata_differences(path: str, a: PyTree, b: PyTree) -> Iterator[Differenc
         if same(list(in_a), list(in_b)):
             inside = [k for k in in_a if k in in_b and not same(in_a[k], in_b[k])]
         for key in inside:
-            yield from _metadata_differences(join(path, key), in_a[key], in_b[key])
+            yield from _metadata_differences(
+                child_path(path, key), in_a[key], in_b[key]
+            )
     if not inside:
         yield Difference(path, "metadata", a, b)
 
@@ -111,7 +113,7 @@ def differences(a: PyTree, b: PyTree) -> Iterator[Difference]:
             if not _same_layout(a, b, in_a, in_b):
                 yield Difference(path, "structure", a, b)
             shared = [key for key in reversed(in_a) if key in in_b]
-            pending += [(join(path, key), in_a[key], in_b[key]) for key in shared]
+            pending += [(child_path(path, key), in_a[key], in_b[key]) for key in shared]
 
 
 def first_difference(a: PyTree, b: PyTree) -> str:

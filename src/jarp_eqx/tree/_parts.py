@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 from jarp_eqx.tree._bridge import flatten_node
 from jarp_eqx.tree._data import flatten
 from jarp_eqx.tree._declared import Declared, declared_by
-from jarp_eqx.tree._walk import OWN_DATA, StaticValue, children, join, unwrap
+from jarp_eqx.tree._walk import OWN_DATA, StaticValue, child_path, children, unwrap
 
 _UNORDERED = (dict, collections.defaultdict)
 
@@ -54,7 +54,7 @@ def parts(tree: PyTree, path: str = "") -> list[Part]:
             pending += [
                 (
                     *(
-                        join(path, key),
+                        child_path(path, key),
                         unwrap(inside[key]),
                         len(found) - 1,
                         depth + 1,

@@ -26,7 +26,7 @@ def _aligned(cond: ArrayLike, axis: int, ndim: int) -> Array:
     return jnp.reshape(cond, (1,) * before + jnp.shape(cond) + (1,) * after)
 
 
-def _choose(
+def _first_that_holds(
     conds: Sequence[ArrayLike], axis: int | None, arrays: Sequence[ArrayLike]
 ) -> ArrayLike:
     """Choose among `arrays`, the last of which is the default."""
@@ -60,7 +60,7 @@ def where(cond: ArrayLike, x: _T, y: _T, /, *, axis: int | None = None) -> _T:
         >>> jarp.tree.where(first, [jnp.ones((2, 2))], [0.0], axis=0)[0].tolist()
         [[1.0, 1.0], [0.0, 0.0]]
     """
-    return merge([x, y], functools.partial(_choose, [cond], axis), _ADVICE)
+    return merge([x, y], functools.partial(_first_that_holds, [cond], axis), _ADVICE)
 
 
 def select(conds: Sequence[ArrayLike], choices: Sequence[_T], default: _T) -> _T:
@@ -82,4 +82,6 @@ def select(conds: Sequence[ArrayLike], choices: Sequence[_T], default: _T) -> _T
             f"select got {len(conds)} conditions and {len(choices)} choices. "
             "Pass one choice for each condition."
         )
-    return merge([*choices, default], functools.partial(_choose, conds, None), _ADVICE)
+    return merge(
+        [*choices, default], functools.partial(_first_that_holds, conds, None), _ADVICE
+    )

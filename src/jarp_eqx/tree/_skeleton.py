@@ -138,7 +138,7 @@ class Skeleton:
         return Skeleton(self.treedef, self.roles, metadata, copies=True)
 
     def inspect(
-        self, shapes: Sequence[jax.ShapeDtypeStruct], look: Callable[[PyTree], _T]
+        self, shapes: Sequence[jax.ShapeDtypeStruct], explain: Callable[[PyTree], _T]
     ) -> _T:
         """Call `look` on the tree when its arrays are gone, as for an error message.
 
@@ -147,7 +147,7 @@ class Skeleton:
         found = []
 
         def run(tracers: Sequence[Array]) -> None:
-            found.append(look(self.fill(tracers)))
+            found.append(explain(self.fill(tracers)))
 
         jax.eval_shape(run, shapes)
         return found[0]

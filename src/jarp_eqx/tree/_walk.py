@@ -31,7 +31,7 @@ def path_text(keys: jtu.KeyPath) -> str:
     return jtu.keystr(keys, simple=True, separator=".")
 
 
-def join(path: str, name: object) -> str:
+def child_path(path: str, name: object) -> str:
     return f"{path}.{name}" if path else str(name)
 
 
@@ -86,7 +86,7 @@ def children(node: PyTree) -> dict[Hashable, PyTree] | None:
     return found
 
 
-def entries(tree: PyTree) -> Iterator[tuple[str, Any]]:
+def leaves_and_static_values(tree: PyTree) -> Iterator[tuple[str, Any]]:
     """Yield each leaf and each `StaticValue`, with its path."""
     flatten(tree)  # refuses a cycle
     pending = [("", tree)]
@@ -95,4 +95,4 @@ def entries(tree: PyTree) -> Iterator[tuple[str, Any]]:
         if (inside := children(node)) is None:
             yield path, node
         else:
-            pending += [(join(path, k), v) for k, v in reversed(inside.items())]
+            pending += [(child_path(path, k), v) for k, v in reversed(inside.items())]
