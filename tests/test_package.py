@@ -33,7 +33,7 @@ PUBLIC = {
 # A layer imports only from itself and from those after it.
 LAYERS = """
     __init__ trace lax _transforms _ravel _classes tree
-    _typecheck _tracing _frames _text _options
+    _typecheck _core _text _options _internals
 """.split()  # noqa: SIM905
 
 

@@ -16,13 +16,12 @@ from equinox import (
 from jarp_eqx import lax, trace, tree
 from jarp_eqx._classes._decorators import define, frozen, frozen_static
 from jarp_eqx._classes._derived import derived
-from jarp_eqx._classes._markers import array, auto, field, static
+from jarp_eqx._classes._fields import array, auto, field, static
 from jarp_eqx._classes._module import Module
 from jarp_eqx._classes._replace import replace
 from jarp_eqx._classes._state_dict import load_state_dict, state_dict
 from jarp_eqx._options import options, set_options
-from jarp_eqx._ravel._ravel import ravel
-from jarp_eqx._ravel._structure import Structure
+from jarp_eqx._ravel._structure import Structure, ravel
 from jarp_eqx._transforms._composite import composite
 from jarp_eqx._transforms._fallback import FallbackWarning
 from jarp_eqx._transforms._filtered import filtered

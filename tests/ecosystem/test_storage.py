@@ -1,6 +1,7 @@
 """Saving and loading. The files in `tests/stored` must open in every later release."""
 
 import pickle
+import re
 
 import equinox as eqx
 import jax
@@ -101,3 +102,12 @@ def test_format_2_opens():
 def test_a_later_format_is_refused():
     with pytest.raises(ValueError, match="Upgrade jarp-eqx"):
         _structure.load(3)
+
+
+def test_new_pickles_name_only_the_modules_that_old_ones_do():
+    functions = jarp.filter_jit(models.layer()), jarp.filter_grad(models.layer)
+    data = pickle.dumps((objects(), bounded_structure(), functions), protocol=0)
+    assert set(re.findall(rb"jarp_eqx\.([\w.]+)", data)) == {
+        *(b"tree._metadata", b"tree._partition", b"_classes._storage"),
+        *(b"_ravel._structure", b"_transforms._jit", b"_transforms._grad"),
+    }

@@ -7,7 +7,7 @@ from support import primitives
 
 import jarp_eqx as jarp
 from jarp_eqx import trace
-from jarp_eqx._tracing import is_tracing
+from jarp_eqx._internals import is_tracing
 
 X = jnp.arange(3.0)
 

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from support import assert_same, compilations, counted, frees, primitives
 
 import jarp_eqx as jarp
-from jarp_eqx._transforms import _equinox_jit, _jit, _program
+from jarp_eqx._transforms import _jit, _program
 
 MLP = eqx.nn.MLP(2, 2, 3, 2, key=jax.random.key(0))
 X = jnp.ones(2)
@@ -254,8 +254,8 @@ def apply_and_return(fn):
 
 
 def test_without_the_private_attribute_it_still_works(monkeypatch):
-    monkeypatch.setattr(_equinox_jit, "_jit_inside", lambda _: None)
-    monkeypatch.setattr(_equinox_jit, "_on_clear", None)
+    monkeypatch.setattr(_jit, "_jit_inside", lambda _: None)
+    monkeypatch.setattr(_jit, "_on_clear", None)
     assert jarp.filter_jit(lambda x: x + 1)(X).tolist() == [2, 2]
 
 

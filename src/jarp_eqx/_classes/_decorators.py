@@ -10,11 +10,11 @@ from typing import Any, Generic, NoReturn, TypeVar, dataclass_transform, overloa
 
 import equinox as eqx
 
-from jarp_eqx._classes._markers import array, auto, field, static
+from jarp_eqx._classes._fields import array, auto, field, static
 from jarp_eqx._classes._module import Kind, Module, ModuleMeta, set_kind
+from jarp_eqx._core._metadata import is_generated
 from jarp_eqx._text import short
 from jarp_eqx._typecheck import annotations_of
-from jarp_eqx.tree._metadata import is_generated
 
 _T = TypeVar("_T")
 

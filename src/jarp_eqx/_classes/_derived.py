@@ -9,9 +9,10 @@ import jax.core
 import numpy as np
 from jaxtyping import PyTree
 
-from jarp_eqx._tracing import Mode, checkpoint_mode, current_trace, overrides
-from jarp_eqx.tree._data import is_deleted
-from jarp_eqx.tree._skeleton import split
+from jarp_eqx._core._arrays import is_deleted
+from jarp_eqx._core._contexts import Mode, checkpoint_mode, overrides
+from jarp_eqx._core._skeleton import split
+from jarp_eqx._internals import current_trace
 
 _T = TypeVar("_T")
 

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, dataclass_transfo
 
 import equinox as eqx
 
-from jarp_eqx._classes._checks import check_fields
 from jarp_eqx._classes._derived import forget
-from jarp_eqx._classes._markers import (
+from jarp_eqx._classes._fields import (
     Converter,
     array,
     auto,
@@ -20,7 +19,7 @@ from jarp_eqx._classes._markers import (
     static,
     support_markers,
 )
-from jarp_eqx._classes._replace import replace
+from jarp_eqx._classes._replace import check_fields, replace
 from jarp_eqx._typecheck import Hint, annotations_of, enclosing_names
 
 if TYPE_CHECKING:

@@ -13,8 +13,7 @@ from jaxtyping import PyTree
 
 from jarp_eqx._classes._replace import copy_with
 from jarp_eqx._classes._storage import box
-from jarp_eqx._text import array_type, described
-from jarp_eqx.tree._data import (
+from jarp_eqx._core._arrays import (
     NUMBERS,
     is_key,
     is_numeric,
@@ -22,10 +21,17 @@ from jarp_eqx.tree._data import (
     kind_rank,
     refuse_masked,
 )
-from jarp_eqx.tree._find import same_path
-from jarp_eqx.tree._metadata import Box, same
-from jarp_eqx.tree._parts import Part, marked_fields, parts, with_changes
-from jarp_eqx.tree._walk import child_path, shown
+from jarp_eqx._core._metadata import Box, same
+from jarp_eqx._core._paths import (
+    Part,
+    child_path,
+    marked_fields,
+    parts,
+    same_path,
+    shown,
+    with_changes,
+)
+from jarp_eqx._text import array_type, described
 
 _T = TypeVar("_T")
 

@@ -4,6 +4,7 @@ Equinox flattens a module from its `__dict__` and unflattens into it, so JAX see
 the box and a field keeps its role through any transform.
 """
 
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -11,10 +12,8 @@ from typing import Any
 import equinox as eqx
 import jax
 
-from jarp_eqx._classes._inference import refuse_hidden_flags
-from jarp_eqx._text import short
-from jarp_eqx.tree._data import flatten, is_shaped
-from jarp_eqx.tree._metadata import (
+from jarp_eqx._core._arrays import flatten, is_shaped
+from jarp_eqx._core._metadata import (
     EXACT_TYPES,
     Box,
     atoms,
@@ -23,6 +22,8 @@ from jarp_eqx.tree._metadata import (
     fingerprint,
     is_hashable,
 )
+from jarp_eqx._core._paths import parts
+from jarp_eqx._text import short
 
 _raw_attribute = object.__getattribute__
 
@@ -126,3 +127,29 @@ def open_boxes_on_read(
 
     __getattribute__.replaces = own  # pyright: ignore[reportFunctionMemberAccess]
     owner.__getattribute__ = __getattribute__  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def refuse_hidden_flags(module: eqx.Module) -> None:
+    """Raise if `inference_mode` is asking, and would leave a flag here as it was."""
+    frame, equinox = sys._getframe(1), eqx.nn.inference_mode
+    while frame and frame.f_code.co_name == "__getattribute__":
+        frame = frame.f_back
+    if frame is None or frame.f_globals is not equinox.__globals__:
+        return
+    while frame and frame.f_code is not equinox.__code__:
+        frame = frame.f_back
+    # It asks twice, and the second time the leaves are wrapped; metadata never is.
+    wanted = frame.f_locals["value"] if frame else True
+    found = parts(module)
+    for part in found:
+        is_flag = part.name == "inference" and part.in_metadata
+        is_flag &= type(part.value) is bool and not isinstance(
+            found[part.parent].value, dict
+        )
+        if is_flag and (part.value != wanted or part.parent == 0):
+            raise ValueError(
+                f"inference_mode cannot switch {type(module).__name__}.{part.path}, "
+                "since a static() or auto() field holds it. Use "
+                f'jarp.replace(model, {{"**.inference": {wanted}}}), which reaches '
+                "every flag."
+            )

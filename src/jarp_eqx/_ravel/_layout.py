@@ -2,8 +2,9 @@
 
 import collections
 import functools
+import itertools
 import operator
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from itertools import compress
 from typing import Any, Literal, TypeVar
 
@@ -12,30 +13,33 @@ import jax
 import jax.numpy as jnp
 import jax.tree_util as jtu
 import numpy as np
+from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from jarp_eqx._ravel._entries import EntryMask
-from jarp_eqx._ravel._join import from_host, is_on_device, join_leaves
-from jarp_eqx._ravel._kept import (
-    LeftOut,
-    copies_for_tree,
-    require_narrow_arrays,
-    unboxed,
+from jarp_eqx._core._arrays import is_number_list, is_numeric, refuse_masked, x64_is_on
+from jarp_eqx._core._diff import Difference, differences
+from jarp_eqx._core._guard import Guard, guard_for
+from jarp_eqx._core._metadata import same
+from jarp_eqx._core._partition import Static, key_paths
+from jarp_eqx._core._paths import Patterns, path_text, shown
+from jarp_eqx._core._selection import EntryMask, is_by_pattern, no_prefix, spread
+from jarp_eqx._core._skeleton import node_key, roles_of
+from jarp_eqx._ravel._bounds import VectorBounds, real_dtype
+from jarp_eqx._ravel._kernels import (
+    Plan,
+    Shape,
+    Vector,
+    from_host,
+    is_complex,
+    is_on_device,
+    join_leaves,
+    plan_for,
+    promote,
 )
-from jarp_eqx._ravel._limits import VectorBounds, real_dtype
-from jarp_eqx._ravel._plan import Plan, Shape, Vector, is_complex, plan_for
-from jarp_eqx._text import described, short
-from jarp_eqx._tracing import is_staging
-from jarp_eqx.tree._bridge import key_paths
-from jarp_eqx.tree._data import is_numeric, refuse_masked, x64_is_on
-from jarp_eqx.tree._diff import Difference, differences
-from jarp_eqx.tree._guard import Guard, guard_for
-from jarp_eqx.tree._metadata import same
-from jarp_eqx.tree._partition import Static
-from jarp_eqx.tree._skeleton import node_key, roles_of
-from jarp_eqx.tree._walk import path_text, shown
+from jarp_eqx._text import MAX_ROWS, Table, described, number, short
 
 _T = TypeVar("_T")
+
 
 MISMATCH = "The tree does not match the one that was ravelled (recorded vs given)"
 
@@ -150,20 +154,6 @@ class Layout:
             raise TypeError("Bounds need a real vector: ravel with split_complex=True.")
         return jnp.array(array)
 
-    def build(self, pieces: list[Any], left_out: Sequence[LeftOut]) -> PyTree:
-        """The tree with these pieces of a vector, and the arrays that are not in it."""
-        if left_out:
-            if self.is_narrowed and (self.entries or is_staging()):
-                require_narrow_arrays(left_out, self.left_out_paths)
-            num_whole = len(left_out) - len(self.entries)
-            for (leaf, entries), whole in zip(
-                self.entries.items(), left_out[num_whole:], strict=True
-            ):
-                pieces[leaf] = entries.put(pieces[leaf], unboxed(whole))
-            sources = iter(copies_for_tree(left_out[:num_whole])), iter(pieces)
-            pieces = [next(sources[flag]) for flag in self.selected]
-        return self.static.skeleton.fill(pieces)
-
     def ravel(self, tree: PyTree) -> jax.Array:
         """The vector of a tree like the recorded one, where `None` is zeros."""
         plan, batch, leaves = self.plan, (), self._recognise(tree)
@@ -276,3 +266,140 @@ class Layout:
     ) -> ValueError:
         difference = Difference(self.leaf_paths[index], kind, left, right)
         return ValueError(f"{MISMATCH}: {difference}.")
+
+
+def _values_to_broadcast(
+    layout: Layout, given: PyTree, default: ArrayLike | None
+) -> list[Any]:
+    """The value for each selected leaf, from a prefix tree or else by pattern."""
+    treedef = layout.static.treedef
+    if (found := spread(given, treedef)) is None:
+        # A list of numbers that is no subtree is an array.
+        prefix = jax.tree.map(_list_as_array, given, is_leaf=is_number_list)
+        found = spread(prefix, treedef)
+    if found is not None:
+        values = [value for value, _ in compress(found, layout.in_vector)]
+    elif is_by_pattern(given):
+        patterns = Patterns(list(given), "broadcast").check(layout.leaf_paths)
+        by_index = [*given.values(), None]
+        values = [by_index[max(patterns.covering(p), default=-1)] for p in layout.paths]
+        bare = [path for path in layout.paths if not patterns.covering(path)]
+        if bare and default is None:
+            raise ValueError(
+                f"broadcast has no value for {short(bare)}: the dict is not a prefix "
+                "of the tree, and no pattern in it covers that. Add one, or pass "
+                "default=."
+            )
+    else:
+        subject = "The argument of broadcast"
+        raise layout.inspect(lambda tree: no_prefix(subject, given, tree))
+    return [_list_as_array(default if v is None else v) for v in values]
+
+
+def _list_as_array(value: object) -> object:
+    return np.asarray(value) if is_number_list(value) else value
+
+
+def _as_bound(value: ArrayLike, dtype: np.dtype) -> ArrayLike:
+    """Round a host value to the vector's float dtype: too large a bound is no bound."""
+    if isinstance(value, jax.Array) or not jnp.issubdtype(dtype, jnp.inexact):
+        return value
+    with np.errstate(over="ignore"):
+        return value if np.iscomplexobj(value) else np.asarray(value).astype(dtype)
+
+
+def broadcast(layout: Layout, given: PyTree, default: ArrayLike | None) -> jax.Array:
+    plan, values = layout.plan, _values_to_broadcast(layout, given, default)
+    for index, value in enumerate(values):
+        refuse_masked(value, layout.path_of(index))
+        if not eqx.is_array_like(value):
+            raise TypeError(
+                f"{layout.path_of(index)}: expected a scalar or an array to "
+                f"broadcast, got {described(value)}."
+            )
+    values = from_host([_as_bound(v, plan.dtype) for v in values], layout.path_of)
+    # A bound such as -inf must survive even if the leaves are all integers.
+    dtype = promote([plan.dtype, *(v.dtype for v in values)], plan.split_complex)
+    leaves, shapes = [], []
+    rows = zip(values, layout.shapes, plan.is_split, strict=True)
+    for index, (value, shape, is_split) in enumerate(rows):
+        xp: Any = np if isinstance(value, np.ndarray) else jnp
+        try:
+            leaf = xp.broadcast_to(value, shape)
+        except ValueError:
+            raise ValueError(
+                f"{layout.path_of(index)}: cannot broadcast {described(value)} to the "
+                f"leaf's shape {shape}."
+            ) from None
+        if index in layout.entries:
+            leaf = layout.entries[index].take(leaf)
+        if is_split:
+            parts = (
+                (xp.real(leaf), xp.imag(leaf))
+                if is_complex(leaf.dtype)
+                else (leaf, leaf)
+            )
+            leaf = xp.stack(parts, axis=-1)
+        leaves.append(leaf)
+        shapes.append(leaf.shape)
+    return join_leaves(
+        leaves, plan_for(shapes, [dtype] * len(shapes), False), (), layout.path_of
+    )
+
+
+_MAX_ENTRY_ROWS = 1000
+
+
+def entry_names(layout: Layout) -> Iterator[str]:
+    rows = zip(layout.paths, layout.shapes, layout.plan.is_split, strict=True)
+    for leaf, (path, shape, is_split) in enumerate(rows):
+        indices = np.ndindex(shape)
+        if entries := layout.entries.get(leaf):
+            indices = zip(*np.unravel_index(entries.indices, shape), strict=True)
+        for index in indices:
+            name = f"{path}[{','.join(map(str, index))}]" if shape else path
+            yield from (f"{name}.real", f"{name}.imag") if is_split else (name,)
+
+
+def entry_name(layout: Layout, position: int) -> str:
+    return shown(next(itertools.islice(entry_names(layout), position, None)))
+
+
+def leaf_table(layout: Layout) -> Table:
+    plan = layout.plan
+    rows = zip(layout.paths, plan.dtypes, layout.shapes, plan.slices, strict=True)
+    return Table(
+        header=("path", "dtype", "shape", "slice"),
+        rows=[
+            (
+                shown(path),
+                str(dtype),
+                f"part of {shape}" if leaf in layout.entries else str(shape),
+                f"{part.start}:{part.stop}",
+            )
+            for leaf, (path, dtype, shape, part) in enumerate(
+                itertools.islice(rows, MAX_ROWS)
+            )
+        ],
+        total_rows=len(plan.shapes),
+        summary=f"Structure: {plan.size:,} {plan.dtype} entries; "
+        f"arrays left out: {layout.selected.count(False):,}",
+    )
+
+
+def entry_table(layout: Layout, columns: Mapping[str, Vector]) -> Table:
+    size, cells = layout.plan.size, []
+    for name, column in columns.items():
+        if np.shape(column) != (size,):
+            raise ValueError(
+                f"The column {name!r} needs one value for each of the {size} entries, "
+                f"got {described(column)}. For a tree, pass structure.ravel(tree)."
+            )
+        cells.append(map(number, np.asarray(column)))
+    rows = zip(map(shown, entry_names(layout)), *cells, strict=True)
+    return Table(
+        header=("name", *columns),
+        rows=list(itertools.islice(rows, _MAX_ENTRY_ROWS)),
+        total_rows=size,
+        num_numeric=len(columns),
+    )

@@ -11,17 +11,17 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from jarp_eqx._core._contexts import overrides
+from jarp_eqx._core._paths import leaves_and_static_values, unwrap
+from jarp_eqx._core._skeleton import split
 from jarp_eqx._text import short
-from jarp_eqx._tracing import overrides
-from jarp_eqx._transforms._program import Call, Output, Result
-from jarp_eqx._transforms._signature import (
+from jarp_eqx._transforms._errors import (
     by_name,
     by_position,
     keyword_slots,
     signature_parameters,
 )
-from jarp_eqx.tree._skeleton import split
-from jarp_eqx.tree._walk import leaves_and_static_values, unwrap
+from jarp_eqx._transforms._program import Call, Output, Result
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

@@ -12,9 +12,9 @@ from jax.extend import core
 from jax.interpreters import ad, mlir
 from jaxtyping import Array
 
-from jarp_eqx._tracing import jit_is_disabled, trace_kind
+from jarp_eqx._core._metadata import Box
+from jarp_eqx._internals import jit_is_disabled, trace_kind
 from jarp_eqx._transforms._errors import trace_apart
-from jarp_eqx.tree._metadata import Box
 
 _T = TypeVar("_T")
 

@@ -15,13 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from jarp_eqx._frames import user_frame
+from jarp_eqx._core._arrays import flatten, to_host_array
+from jarp_eqx._core._metadata import detach
+from jarp_eqx._internals import user_frame
 from jarp_eqx._options import option
-from jarp_eqx._transforms._errors import hide_our_frames
+from jarp_eqx._transforms._errors import hide_our_frames, name_of
 from jarp_eqx._transforms._program import Program, note_fallback
-from jarp_eqx._transforms._signature import name_of
-from jarp_eqx.tree._data import flatten, to_host_array
-from jarp_eqx.tree._metadata import detach
 
 _T = TypeVar("_T")
 

@@ -12,18 +12,18 @@ from typing import Any
 import jax
 from jaxtyping import Array, PyTree
 
-from jarp_eqx._text import short
-from jarp_eqx._transforms._program import bound_methods, find_program
-from jarp_eqx._transforms._signature import name_of, named, signature_parameters
-from jarp_eqx.tree._data import PyTreeDef, flatten
-from jarp_eqx.tree._metadata import Box, detach
-from jarp_eqx.tree._skeleton import (
+from jarp_eqx._core._arrays import PyTreeDef, flatten
+from jarp_eqx._core._metadata import Box, detach
+from jarp_eqx._core._skeleton import (
     TRACED_TYPES,
     Skeleton,
     anchors,
     split,
     split_leaves,
 )
+from jarp_eqx._text import short
+from jarp_eqx._transforms._errors import name_of, named, signature_parameters
+from jarp_eqx._transforms._program import bound_methods, find_program
 
 _ARRAY = object()  # marks where an argument has an array
 

@@ -7,9 +7,8 @@ from typing import Any, ParamSpec, TypeVar, overload
 import equinox as eqx
 from jaxtyping import PyTree
 
-from jarp_eqx.tree._data import flatten
-from jarp_eqx.tree._declared import fixes_or_bounds
-from jarp_eqx.tree._parts import fixed_fields, leaf_parts, parts
+from jarp_eqx._core._arrays import flatten
+from jarp_eqx._core._paths import fixed_fields, fixes_or_bounds, leaf_parts, parts
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

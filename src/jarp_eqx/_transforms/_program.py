@@ -15,10 +15,10 @@ import jax
 import jax.core
 from jaxtyping import Array, PyTree
 
+from jarp_eqx._core._guard import Guard
+from jarp_eqx._core._metadata import detach, is_trackable
+from jarp_eqx._core._skeleton import Skeleton, anchors, getter, split
 from jarp_eqx._options import option
-from jarp_eqx.tree._guard import Guard
-from jarp_eqx.tree._metadata import detach, is_trackable
-from jarp_eqx.tree._skeleton import Skeleton, anchors, getter, split
 
 MAX_PROGRAMS = 2048
 

@@ -9,15 +9,15 @@ from collections.abc import Hashable
 
 from jaxtyping import PyTree
 
+from jarp_eqx._core._arrays import abstract, is_shaped
+from jarp_eqx._core._metadata import fingerprint, same
+from jarp_eqx._core._paths import child_path, children, unwrap
+from jarp_eqx._core._skeleton import anchors
 from jarp_eqx._options import option
 from jarp_eqx._text import short
+from jarp_eqx._transforms._errors import by_name, name_of, underlying
 from jarp_eqx._transforms._program import Call
-from jarp_eqx._transforms._signature import by_name, name_of, underlying
-from jarp_eqx.tree._data import abstract, is_shaped
-from jarp_eqx.tree._diff import diff
-from jarp_eqx.tree._metadata import fingerprint, same
-from jarp_eqx.tree._skeleton import anchors
-from jarp_eqx.tree._walk import child_path, children, unwrap
+from jarp_eqx.tree._describe import diff
 
 _logger = logging.getLogger("jarp_eqx")
 _MAX_LINES = 20

@@ -4,11 +4,15 @@ jaxtyping judges each array, and beartype each other value. We walk the containe
 between them, to reach every item and to name the one that does not fit.
 """
 
-from jarp_eqx._typecheck._annotations import Hint, annotations_of, enclosing_names
-from jarp_eqx._typecheck._batch import Batch, on_tracers
-from jarp_eqx._typecheck._floats import wants_floats
+from jarp_eqx._typecheck._annotations import (
+    Hint,
+    annotations_of,
+    enclosing_names,
+    wants_floats,
+)
+from jarp_eqx._typecheck._axes import Mismatch
 from jarp_eqx._typecheck._hints import Check, compile_hint, fields_of
-from jarp_eqx._typecheck._mismatch import Mismatch
+from jarp_eqx._typecheck._modules import Batch, on_tracers
 from jarp_eqx._typecheck._typed import checks_are_on, typed
 
 __all__ = [

@@ -1,13 +1,16 @@
 """Read annotations, and resolve the names in them."""
 
+import contextlib
 import dataclasses
 import inspect
 import re
 import sys
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
+
+import jaxtyping
 
 # A resolved annotation. Python has no type for these.
 Hint: TypeAlias = Any
@@ -112,3 +115,29 @@ class Namespace(NamedTuple):
                 else:
                     error.add_note(f"Correct the annotation of {self.subject}.")
                     raise
+
+
+def _dtype_names(hint: Hint, seen: set[int]) -> Iterator[str]:
+    """The dtypes that the array types anywhere in a hint accept; "int" for any."""
+    if id(hint) in seen:  # an alias may refer to itself
+        return
+    seen.add(id(hint))
+    if isinstance(hint, type) and issubclass(hint, jaxtyping.AbstractArray):
+        yield from (
+            map(str, hint.dtypes) if isinstance(hint.dtypes, tuple | list) else ["int"]
+        )
+    elif hint is jaxtyping.Array:
+        yield "int"
+    elif hasattr(type(hint), "__value__"):  # made by a `type` statement
+        yield from _dtype_names(hint.__value__, seen)
+    for argument in typing.get_args(hint):
+        yield from _dtype_names(argument, seen)
+
+
+def wants_floats(owner: type, name: str) -> bool:
+    # A plain Equinox module is not checked, and may have any annotation at all.
+    with contextlib.suppress(Exception):
+        hint = Namespace.of_field(owner, name).resolve(annotations_of(owner)[name])
+        names = " ".join(_dtype_names(hint, set()))
+        return "float" in names and "int" not in names
+    return False

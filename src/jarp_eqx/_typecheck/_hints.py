@@ -1,4 +1,8 @@
-"""Turn an annotation into a walk over the value."""
+"""Turn an annotation into a walk over the value.
+
+A walk reaches every item of a container, where beartype samples one. jaxtyping or
+beartype judges each value that we do not look into.
+"""
 
 import collections
 import contextlib
@@ -6,25 +10,191 @@ import dataclasses
 import functools
 import types
 import typing
+import warnings
 import weakref
 from collections import abc
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 import equinox as eqx
+import jax
 import jaxtyping
 
-from jarp_eqx._typecheck import _containers as containers
 from jarp_eqx._typecheck._annotations import Hint, Namespace, annotations_of
-from jarp_eqx._typecheck._axes import Axes, Walk
-from jarp_eqx._typecheck._batch import Leading, batch_walk
-from jarp_eqx._typecheck._fields import Fields, module_walk
-from jarp_eqx._typecheck._leaves import accept, array_walk, beartype_walk
-from jarp_eqx._typecheck._mismatch import Mismatch, hint_text
+from jarp_eqx._typecheck._axes import Axes, Mismatch, Walk, hint_text
+from jarp_eqx._typecheck._modules import Fields, Leading, batch_walk, module_walk
+
+
+def accept(value: object, path: str, axes: Axes) -> None:
+    """The walk of an annotation that says nothing that can be checked."""
+
+
+def _is_array_like(value: object) -> bool:
+    return hasattr(value, "shape") and hasattr(value, "dtype")
+
+
+def array_walk(hint: Hint) -> Walk:
+    def walk(value: object, path: str, axes: Axes) -> Mismatch | None:
+        try:
+            reason = axes.match(hint, value, path)
+        except AttributeError:
+            if not isinstance(value, eqx.Module) or _is_array_like(value):
+                raise
+            name = type(value).__name__
+            fix = f"For a batch of modules, write jarp.Batch[{name}, {hint.dim_str!r}]."
+            return Mismatch(path, hint, value, f"{name} is not an array", fix)
+        if not reason:
+            return None
+        return Mismatch(path, hint, value, reason, is_array=eqx.is_array(value))
+
+    return walk
+
+
+def beartype_walk(hint: Hint) -> Walk:
+    # Importing beartype is slow, so it waits for the first check.
+    from beartype import BeartypeConf
+    from beartype.door import is_bearable
+    from beartype.roar import BeartypeException
+
+    conf, known = BeartypeConf(is_pep484_tower=True), hint
+    if typing.get_origin(hint) is type and typing.get_args(hint):
+        # beartype knows `type[A]` by its text, and would keep the first class named A.
+        known = typing.Type[typing.get_args(hint)]  # noqa: UP006
+
+    try:
+        # beartype warns about older spellings of a hint when it first sees them.
+        with warnings.catch_warnings(action="ignore"):
+            is_bearable(None, known, conf=conf)
+    except BeartypeException:  # a hint that it cannot check, such as a protocol
+        return accept
+    except Exception:  # a user's validator, which did not expect our `None`
+        pass
+
+    def walk(value: object, path: str, axes: Axes) -> Mismatch | None:
+        fits = type(value) is hint or is_bearable(value, known, conf=conf)
+        return None if fits else Mismatch(path, hint, value)
+
+    return walk
+
+
+COLLECTIONS = (
+    *(list, set, frozenset, collections.deque),
+    *(abc.Sequence, abc.MutableSequence, abc.Set, abc.MutableSet),
+    *(abc.Collection, abc.Container, abc.Iterable, abc.Reversible),
+    *(abc.KeysView, abc.ValuesView, abc.ItemsView, collections.Counter),
+)
+MAPPINGS = (
+    *(dict, collections.OrderedDict, collections.defaultdict, collections.ChainMap),
+    *(abc.Mapping, abc.MutableMapping),
+)
+
+# The items of a container: for each its walk, its value, and its index or key.
+_Items = Iterable[tuple[Walk, object, object]]
+
+
+def _container_walk(hint: Hint, items: Callable[[Any], _Items | None]) -> Walk:
+    """`items` returns `None` for a container of the wrong length."""
+    origin: Hint = typing.get_origin(hint)
+
+    def walk(value: object, path: str, axes: Axes) -> Mismatch | None:
+        found = items(value) if isinstance(value, origin) else None
+        if found is None:
+            return Mismatch(path, hint, value)
+        for walk_item, item, key in found:
+            if mismatch := walk_item(item, f"{path}[{key!r}]", axes):
+                return mismatch
+        return None
+
+    return walk
+
+
+def collection_walk(hint: Hint, item: Walk) -> Walk:
+    def items(value: object) -> _Items:
+        if item is accept or not isinstance(value, abc.Collection):
+            return ()
+        if isinstance(value, Iterator):  # looking at its items would use them up
+            return ()
+        return ((item, x, index) for index, x in enumerate(value))
+
+    return _container_walk(hint, items)
+
+
+def mapping_walk(hint: Hint, key: Walk, item: Walk) -> Walk:
+    def items(value: abc.Mapping[object, object]) -> _Items:
+        for k, x in value.items():
+            yield key, k, k
+            yield item, x, k
+
+    return _container_walk(hint, items)
+
+
+def tuple_walk(hint: Hint, parts: Sequence[Walk], repeated: int | None) -> Walk:
+    """The part at index `repeated` stands for any number of items."""
+
+    def items(value: tuple[object, ...]) -> _Items | None:
+        walks = list(parts)
+        if repeated is not None:
+            count = len(value) - len(parts) + 1
+            walks[repeated : repeated + 1] = [parts[repeated]] * count
+        if len(walks) != len(value):
+            return None
+        return zip(walks, value, range(len(value)), strict=True)
+
+    return _container_walk(hint, items)
+
+
+def leaves_walk(leaf: Walk, is_leaf: Callable[[object], bool]) -> Walk:
+    def walk(value: object, path: str, axes: Axes) -> Mismatch | None:
+        for keys, x in jax.tree.leaves_with_path(value, is_leaf):
+            if mismatch := leaf(x, path + jax.tree_util.keystr(keys), axes):
+                return mismatch
+        return None
+
+    return walk
+
+
+def all_walk(*parts: Walk) -> Walk:
+    def walk(value: object, path: str, axes: Axes) -> Mismatch | None:
+        return next(filter(None, (part(value, path, axes) for part in parts)), None)
+
+    return walk
+
+
+def undone_if_refused(part: Walk) -> Walk:
+    """Keep a walk that fails half-way from leaving its axis names bound."""
+
+    def walk(value: object, path: str, axes: Axes) -> Mismatch | None:
+        result = axes.attempt(part, value, path)
+        return axes.adopt(result) if isinstance(result, Axes) else result
+
+    return walk
+
+
+def union_walk(hint: Hint, alternatives: Sequence[Walk], is_optional: bool) -> Walk:
+    def nearness(mismatch: Mismatch) -> tuple[int, bool, bool]:
+        is_size = "size" in mismatch.reason
+        return len(mismatch.path), mismatch.is_array, is_size
+
+    def walk(value: object, path: str, axes: Axes) -> Mismatch | None:
+        if value is None and is_optional:
+            return None
+        mismatches = []
+        for alternative in alternatives:
+            if (mismatch := alternative(value, path, axes)) is None:
+                return None
+            mismatches.append(mismatch)
+        nearest = max(mismatches, key=nearness)
+        if nearest.path != path:
+            return nearest
+        reason = nearest.reason if nearest.is_array else ""
+        return nearest._replace(hint=hint, reason=reason)
+
+    return walk
+
 
 Check: TypeAlias = Callable[[object], Mismatch | None]
 
-_CONTAINERS = (tuple, *containers.COLLECTIONS, *containers.MAPPINGS)
+_CONTAINERS = (tuple, *COLLECTIONS, *MAPPINGS)
 
 
 def _is_subclass(hint: Hint, base: Hint) -> bool:
@@ -155,7 +325,7 @@ class Compiler:
         if self.modules != "class":
             parts.append(module_walk(fields_of, self.modules == "shared"))
         if len(parts) > 1:
-            return containers.all_walk(*parts)
+            return all_walk(*parts)
         return parts[0] if parts else accept
 
     def _union(self, hint: Hint, arguments: tuple[Hint, ...]) -> Walk:
@@ -163,8 +333,8 @@ class Compiler:
         walks = [self.compile(choice) for choice in choices]
         for i, choice in enumerate(choices[:-1]):
             if _needs_undoing(choice):
-                walks[i] = containers.undone_if_refused(walks[i])
-        return containers.union_walk(hint, walks, len(choices) < len(arguments))
+                walks[i] = undone_if_refused(walks[i])
+        return union_walk(hint, walks, len(choices) < len(arguments))
 
     def _annotated(self, hint: Hint, inner: Hint, *notes: object) -> Walk:
         *earlier, last = notes
@@ -174,7 +344,7 @@ class Compiler:
             return batch_walk(hint, last, Compiler(self.names, modules).compile(rest))
         if type(last).__module__.startswith("beartype."):  # a validator
             validate = beartype_walk(Annotated[object, last])
-            return containers.all_walk(self.compile(rest), validate)
+            return all_walk(self.compile(rest), validate)
         return self.compile(rest)
 
     def _container(self, hint: Hint, origin: type, arguments: tuple[Hint, ...]) -> Walk:
@@ -182,14 +352,14 @@ class Compiler:
             parts = list(_tuple_parts(hint))
             repeated = next((i for i, (_, many) in enumerate(parts) if many), None)
             walks = [self.compile(part) for part, _ in parts]
-            return containers.tuple_walk(hint, walks, repeated)
-        if origin in containers.MAPPINGS:
+            return tuple_walk(hint, walks, repeated)
+        if origin in MAPPINGS:
             key, item = self.compile(arguments[0]), self.compile(arguments[-1])
-            return containers.mapping_walk(hint, key, item)
+            return mapping_walk(hint, key, item)
         if origin is collections.Counter:
-            return containers.mapping_walk(hint, self.compile(arguments[0]), accept)
+            return mapping_walk(hint, self.compile(arguments[0]), accept)
         item = tuple[arguments] if origin is abc.ItemsView else arguments[0]  # pyright: ignore[reportInvalidTypeForm]
-        return containers.collection_walk(hint, self.compile(item))
+        return collection_walk(hint, self.compile(item))
 
     def _pytree(self, hint: Hint) -> Walk:
         """jaxtyping checks a `PyTree[...]`, but sees no path, batch or field in it."""
@@ -198,13 +368,13 @@ class Compiler:
         is_array = _is_subclass(cls, jaxtyping.AbstractArray) and "?" not in cls.dim_str
         if not is_array and not _is_subclass(cls, eqx.Module):
             return beartype_walk(hint)
-        leaves = containers.leaves_walk(
+        leaves = leaves_walk(
             self.compile(leaf), lambda node: not is_array and isinstance(node, cls)
         )
-        leaves = containers.undone_if_refused(leaves)
+        leaves = undone_if_refused(leaves)
         if hint.structure is None:
             return leaves
-        return containers.all_walk(leaves, beartype_walk(hint))
+        return all_walk(leaves, beartype_walk(hint))
 
 
 def compile_hint(hint: Hint) -> Check:

@@ -16,10 +16,8 @@ from jarp_eqx._typecheck._annotations import (
     enclosing_names,
     signature_of,
 )
-from jarp_eqx._typecheck._axes import Axes, Walk
-from jarp_eqx._typecheck._hints import Compiler, is_unpacked
-from jarp_eqx._typecheck._leaves import accept
-from jarp_eqx._typecheck._mismatch import Mismatch
+from jarp_eqx._typecheck._axes import Axes, Mismatch, Walk
+from jarp_eqx._typecheck._hints import Compiler, accept, is_unpacked
 
 _F = TypeVar("_F", bound=Callable[..., object])
 

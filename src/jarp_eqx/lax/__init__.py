@@ -1,7 +1,6 @@
 """`jax.lax` control flow that carries metadata, and falls back to Python."""
 
-from jarp_eqx.lax._branches import cond, switch
-from jarp_eqx.lax._first_true import first_true_index
+from jarp_eqx.lax._branches import cond, first_true_index, switch
 from jarp_eqx.lax._loops import fori_loop, while_loop
 from jarp_eqx.lax._scan import map, scan
 

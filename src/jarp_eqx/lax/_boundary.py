@@ -1,24 +1,83 @@
-"""Which leaves `jax.lax` gets to trace, and how the rest gets past it."""
+"""What every `jarp.lax` call goes through.
 
+Its arguments are checked. A `Boundary` says which leaves `jax.lax` gets to trace, and
+gets the rest past it. `dispatch` picks the path: staged, compiled, or Python.
+"""
+
+import contextlib
 import dataclasses
+import enum
+import functools
 from collections.abc import Callable, Collection, Sequence
 from itertools import compress
 from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
-from jaxtyping import Array, PyTree
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Integer, PyTree, Real, TypeCheckError
 
-from jarp_eqx._transforms._errors import posing_as
-from jarp_eqx._transforms._fallback import MetadataChanged
-from jarp_eqx._transforms._signature import positional_names
-from jarp_eqx.tree._data import NUMBERS, abstract, flatten, is_shaped
-from jarp_eqx.tree._diff import Difference, differences, first_difference
-from jarp_eqx.tree._metadata import same
-from jarp_eqx.tree._skeleton import TRACED_TYPES, same_nodes, split_leaves
-from jarp_eqx.tree._walk import leaf_paths
+from jarp_eqx._core._arrays import NUMBERS, abstract, flatten, is_shaped
+from jarp_eqx._core._diff import Difference, differences, first_difference
+from jarp_eqx._core._metadata import same
+from jarp_eqx._core._paths import leaf_paths
+from jarp_eqx._core._skeleton import TRACED_TYPES, same_nodes, split_leaves
+from jarp_eqx._internals import is_staging, is_tracing, jit_is_disabled
+from jarp_eqx._text import described
+from jarp_eqx._transforms._errors import named, posing_as, positional_names
+from jarp_eqx._transforms._fallback import (
+    MetadataChanged,
+    as_seen_by_jax,
+    cause_of,
+    with_fallback,
+)
+from jarp_eqx._transforms._program import bound_methods, find_program, run_call
+from jarp_eqx._typecheck import Check, checks_are_on, compile_hint
 
 _T = TypeVar("_T")
+_Settings = TypeVar("_Settings")
+_Operands = TypeVar("_Operands")
+
+
+_AnyArray: Any = Array | np.ndarray
+_BOOL: Any = Bool[_AnyArray, ""]
+
+
+class Expect(enum.Enum):
+    """What an argument may be: in words for the error, and as a type for the check."""
+
+    FUNCTION = "a function", Callable
+    BOOL = "a boolean scalar", _BOOL
+    REAL = "a boolean or real scalar", _BOOL | Real[_AnyArray, ""]
+    INTEGER = "an integer scalar", Integer[_AnyArray, ""]
+    MASK = "a boolean scalar or array", Bool[_AnyArray, "..."]
+    MASKS = "a list of conditions or a boolean array", Bool[_AnyArray, "_ ..."]
+
+    @functools.cached_property
+    def check(self) -> Check:
+        return compile_hint(self.value[1])
+
+
+def refuse(subject: str, value: object, expected: str) -> TypeCheckError:
+    return TypeCheckError(f"{subject}: expected {expected}, got {described(value)}.")
+
+
+def require(subject: str, value: object, expect: Expect) -> None:
+    if checks_are_on() and expect.check(_with_dtype(value)):
+        raise refuse(subject, value, expect.value[0])
+
+
+def _with_dtype(value: Any) -> object:
+    """As an array, `True` no longer passes for an integer; a symbolic length does."""
+    if isinstance(value, (*NUMBERS, np.generic)):
+        return np.asarray(value)
+    return np.zeros((), int) if jax.export.is_symbolic_dim(value) else value
+
+
+def untraced(option: Any) -> Any:
+    """Keep an option that came as a NumPy or JAX scalar from being traced."""
+    return option.item() if eqx.is_array(option) else option
 
 
 def is_number(leaf: Any) -> bool:
@@ -152,3 +211,66 @@ class Boundary:
 def _moves_arrays(difference: Difference) -> bool:
     leaves = flatten((difference.left, difference.right))[0]
     return difference.kind == "structure" and any(map(is_shaped, leaves))
+
+
+def _trace_callbacks(
+    in_jax: Callable[[_Settings, PyTree], PyTree], settings: _Settings, operands: PyTree
+) -> PyTree:
+    """Leave the numbers in modules static, unless the callbacks then fail.
+
+    Code written for `jax.lax`, which traces them all, may say `~state.done`.
+    """
+    try:
+        return in_jax(settings, operands)
+    except Exception as error:
+        leaves, treedef = flatten(operands)
+        pairs = zip(leaves, traced_mask(operands), strict=True)
+        if cause_of(error) or all(traced or not is_number(x) for x, traced in pairs):
+            raise
+        with contextlib.suppress(Exception):  # the first error is the one to show
+            arrays = [jnp.asarray(x) if is_number(x) else x for x in leaves]
+            return in_jax(settings, treedef.unflatten(arrays))
+        raise
+
+
+def dispatch(
+    wrapper: Callable[..., Any],
+    in_jax: Callable[[_Settings, _Operands], PyTree],
+    in_python: Callable[[_Settings, _Operands], PyTree],
+    settings: _Settings,
+    operands: _Operands,
+    *,
+    jax_traces_anew: bool = False,
+) -> PyTree:
+    """Run `in_jax(settings, operands)`, or failing that `in_python` on the same.
+
+    `settings` holds the callbacks and options; its Python numbers stay static. Outside
+    jit a cached program runs, except where `jax.lax` would trace the callbacks anew:
+    we are never staler than JAX.
+    """
+
+    def python() -> PyTree:
+        return in_python(*as_seen_by_jax((settings, operands)))
+
+    if jit_is_disabled() and not is_tracing():
+        return python()
+    leaves, treedef = flatten((_trace_callbacks, (in_jax, settings, operands), {}))
+    traced = traced_mask(operands)
+    in_settings = leaves[: len(leaves) - len(traced)]
+    arrays, skeleton = split_leaves(
+        leaves, treedef, [False] * len(in_settings) + traced
+    )
+    program = find_program(
+        skeleton,
+        dispatch,
+        lambda: jax.jit(named(lambda *xs: run_call(*xs), wrapper.__name__)),
+        only_for=bound_methods(in_settings),
+    )
+
+    def compiled() -> PyTree:
+        # While staging, JAX must see constants as they are, to give its own equations.
+        if jax_traces_anew or is_staging():
+            return _trace_callbacks(in_jax, settings, operands)
+        return program.run(arrays, skeleton.metadata, skeleton.roles.has_numpy)
+
+    return with_fallback(wrapper, program, arrays, compiled, python)

@@ -11,12 +11,19 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, PyTree
 
-from jarp_eqx._tracing import Mode, checkpoint_mode
+from jarp_eqx._core._contexts import Mode, checkpoint_mode
 from jarp_eqx._transforms._errors import call_with_callbacks
 from jarp_eqx._transforms._fallback import as_seen_by_jax
-from jarp_eqx.lax._arguments import Expect, require, untraced
-from jarp_eqx.lax._boundary import Boundary, TracedLeaves, as_callback, until_stable
-from jarp_eqx.lax._dispatch import dispatch
+from jarp_eqx.lax._boundary import (
+    Boundary,
+    Expect,
+    TracedLeaves,
+    as_callback,
+    dispatch,
+    require,
+    until_stable,
+    untraced,
+)
 
 _T = TypeVar("_T")
 

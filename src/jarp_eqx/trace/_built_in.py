@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend.core import Primitive, set_current_trace
 from jaxtyping import Array, PyTree
 
-from jarp_eqx._tracing import Params, Watch, checkpoint_mode
+from jarp_eqx._core._contexts import Params, Watch, checkpoint_mode
 from jarp_eqx.trace._evaluator import Job, Rows, apply, body, is_mark, runs
 from jarp_eqx.trace._injector import Injector
 from jarp_eqx.trace._interpreter import Interpreter, interpreting

@@ -9,8 +9,12 @@ import jax.core
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from jarp_eqx._core._arrays import NUMBERS, abstract, from_numpy
+from jarp_eqx._core._contexts import Mode, Watch, checkpoint_mode
+from jarp_eqx._core._metadata import is_hashable
+from jarp_eqx._core._partition import partition_with
+from jarp_eqx._internals import is_tracing, staged_for
 from jarp_eqx._text import described
-from jarp_eqx._tracing import Mode, Watch, checkpoint_mode, is_tracing, staged_for
 from jarp_eqx.trace._blocks import block
 from jarp_eqx.trace._host import Collector, HostCall, injectors, listening
 from jarp_eqx.trace._injector import Injector
@@ -22,9 +26,6 @@ from jarp_eqx.trace._site import (
     unwrap_key,
     wrap_key,
 )
-from jarp_eqx.tree._data import NUMBERS, abstract, from_numpy
-from jarp_eqx.tree._metadata import is_hashable
-from jarp_eqx.tree._partition import partition_with
 
 _T = TypeVar("_T")
 

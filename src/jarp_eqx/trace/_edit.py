@@ -10,10 +10,10 @@ import numpy as np
 from jax.extend.core import Jaxpr, Literal, Var
 from jaxtyping import Array, PyTree
 
+from jarp_eqx._core._metadata import fingerprint
 from jarp_eqx._transforms._errors import posing_as
 from jarp_eqx.trace._fit import Replacement
 from jarp_eqx.trace._site import Site, wrap_key
-from jarp_eqx.tree._metadata import fingerprint
 
 
 @jax.tree_util.register_static

@@ -18,7 +18,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
 from jaxtyping import Array, PyTree
 
-from jarp_eqx._tracing import Params, Watch
+from jarp_eqx._core._contexts import Params, Watch
 from jarp_eqx.trace._mark_primitive import mark_p
 from jarp_eqx.trace._site import Mark, resharded
 

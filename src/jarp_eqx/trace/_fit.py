@@ -10,9 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jarp_eqx.trace._site import Site, unwrap_key
-from jarp_eqx.tree._bridge import key_paths
-from jarp_eqx.tree._data import (
+from jarp_eqx._core._arrays import (
     NUMBERS,
     abstract,
     flatten,
@@ -20,9 +18,11 @@ from jarp_eqx.tree._data import (
     is_numeric,
     is_shaped,
 )
-from jarp_eqx.tree._diff import differences
-from jarp_eqx.tree._partition import partition, partition_with
-from jarp_eqx.tree._walk import leaf_paths, path_text, shown
+from jarp_eqx._core._diff import differences
+from jarp_eqx._core._partition import key_paths, partition_with
+from jarp_eqx._core._paths import leaf_paths, path_text, shown
+from jarp_eqx.trace._site import Site, unwrap_key
+from jarp_eqx.tree._partition import partition
 
 
 class Replacement:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import jax
 import jax.core
 
-from jarp_eqx._tracing import is_tracing
+from jarp_eqx._internals import is_tracing
 from jarp_eqx.trace._blocks import block
 
 

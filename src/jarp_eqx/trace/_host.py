@@ -12,7 +12,7 @@ import jax.core
 import numpy as np
 from jaxtyping import ArrayLike, PyTree
 
-from jarp_eqx._tracing import checkpoint_mode, is_in
+from jarp_eqx._core._contexts import checkpoint_mode, is_in
 from jarp_eqx.trace._injector import Injector
 from jarp_eqx.trace._site import Site, wrap_key
 

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from jaxtyping import Array, PyTree
 
-from jarp_eqx._tracing import Watch
+from jarp_eqx._core._contexts import Watch
 from jarp_eqx.trace._fit import Replacement
 from jarp_eqx.trace._site import Site
 

@@ -9,7 +9,8 @@ from jax.extend.core import Primitive, set_current_trace
 from jax.extend.linear_util import WrappedFun
 from jaxtyping import Array, PyTree
 
-from jarp_eqx._tracing import Params, current_trace
+from jarp_eqx._core._contexts import Params
+from jarp_eqx._internals import current_trace
 
 # Takes a primitive, its operands and its parameters; may bind it, or anything else.
 Handler = Callable[["Interpreter", Primitive, Sequence[Array], Params], PyTree[Array]]

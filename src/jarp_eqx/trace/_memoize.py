@@ -8,10 +8,10 @@ import numpy as np
 from jax.extend.core import Primitive
 from jaxtyping import Array, PyTree
 
-from jarp_eqx._tracing import Params
+from jarp_eqx._core._arrays import is_deleted
+from jarp_eqx._core._contexts import Params
+from jarp_eqx._core._metadata import fingerprint
 from jarp_eqx.trace._blocks import block
-from jarp_eqx.tree._data import is_deleted
-from jarp_eqx.tree._metadata import fingerprint
 
 # They have no effect to show for it, yet each call gives something new.
 _NEVER_MERGED = {"copy", "rng_uniform", "empty", "empty2", "empty_ref", "new_ref"}

@@ -7,13 +7,13 @@ from typing import Any
 import jax.core
 import numpy as np
 
+from jarp_eqx._core._arrays import is_numeric
+from jarp_eqx._core._contexts import overrides
+from jarp_eqx._core._skeleton import split
 from jarp_eqx._text import array_type, described
-from jarp_eqx._tracing import overrides
 from jarp_eqx._transforms._composite import Override, check_name
 from jarp_eqx._transforms._program import find_program
 from jarp_eqx.trace._blocks import block
-from jarp_eqx.tree._data import is_numeric
-from jarp_eqx.tree._skeleton import split
 
 
 def _digest(array: jax.Array) -> Hashable:

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PyTree
 
+from jarp_eqx._core._contexts import Tool, Watch
 from jarp_eqx._text import described, short
-from jarp_eqx._tracing import Tool, Watch
 from jarp_eqx.trace._checkpoint import require_hashable
 from jarp_eqx.trace._site import Mark, replace_if
 

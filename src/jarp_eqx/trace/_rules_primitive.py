@@ -13,7 +13,7 @@ from jax.extend.core import Effect, JaxprEqn, Primitive, Var
 from jax.interpreters import ad, batching, partial_eval
 from jaxtyping import Array
 
-from jarp_eqx._tracing import Params
+from jarp_eqx._core._contexts import Params
 from jarp_eqx.trace._site import Site
 
 

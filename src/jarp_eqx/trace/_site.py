@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from jarp_eqx._tracing import Watch
-from jarp_eqx.tree._data import is_key
-from jarp_eqx.tree._partition import Static
-from jarp_eqx.tree._skeleton import Skeleton
+from jarp_eqx._core._arrays import is_key
+from jarp_eqx._core._contexts import Watch
+from jarp_eqx._core._partition import Static
+from jarp_eqx._core._skeleton import Skeleton
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -7,9 +7,9 @@ from collections.abc import Hashable, Iterator
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
+from jarp_eqx._core._metadata import is_hashable
 from jarp_eqx._text import described, short
 from jarp_eqx.trace._blocks import block
-from jarp_eqx.tree._metadata import is_hashable
 
 
 class _ScopeName(str):

@@ -13,13 +13,13 @@ from jax.extend.core import Jaxpr, JaxprEqn, unmapped_aval
 from jax.interpreters import ad
 from jaxtyping import Array, PyTree
 
-from jarp_eqx._tracing import Watch, checkpoint_mode
+from jarp_eqx._core._arrays import abstract
+from jarp_eqx._core._contexts import Watch, checkpoint_mode
+from jarp_eqx._core._skeleton import Skeleton
 from jarp_eqx.trace._evaluator import Job, Rows, Visit, counts, evaluate, marks
 from jarp_eqx.trace._site import WAYS_OUT, Site, out_of_reach
-from jarp_eqx.tree._data import abstract
-from jarp_eqx.tree._diff import diff
+from jarp_eqx.tree._describe import diff
 from jarp_eqx.tree._partition import partition
-from jarp_eqx.tree._skeleton import Skeleton
 
 
 class MarkedProgram:

@@ -1,10 +1,11 @@
-"""Batches: trees whose arrays all have one more leading axis."""
+"""Trees that differ only in their arrays: stack them, index them, choose among them."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import compress
 from typing import TypeVar
 
+import equinox as eqx
 import jax
 import jax.core
 import jax.numpy as jnp
@@ -12,38 +13,55 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, PyTree
 
+from jarp_eqx._core._arrays import (
+    AnyArray,
+    PyTreeDef,
+    flatten,
+    from_numpy,
+    rows_of,
+    stack_arrays,
+)
+from jarp_eqx._core._diff import Difference, first_difference
+from jarp_eqx._core._metadata import same
+from jarp_eqx._core._partition import Static, flatten_in_order
+from jarp_eqx._core._paths import leaf_paths, shown
+from jarp_eqx._core._skeleton import node_key
 from jarp_eqx._text import array_type, described
-from jarp_eqx.tree._data import AnyArray, from_numpy
-from jarp_eqx.tree._merge import merge
-from jarp_eqx.tree._partition import Static, partition
-from jarp_eqx.tree._walk import leaf_paths, shown
+from jarp_eqx.tree._partition import partition
 
 _T = TypeVar("_T")
 
-# Compiling takes milliseconds for each operand and result, so programs stay this small.
-MAX_FUSED = 32
 
-_stack = jax.jit(jnp.stack)
-_concatenate = jax.jit(jnp.concatenate)
+def merge(
+    trees: Sequence[_T], on_arrays: Callable[[list[ArrayLike]], object], advice: str
+) -> _T:
+    """Apply `on_arrays` to the arrays at each path. Errors end with the `advice`."""
+    rows, treedefs = zip(*map(flatten, trees), strict=True)
+    key = node_key(treedefs[0])
+    for tree, treedef in zip(trees[1:], treedefs[1:], strict=True):
+        if treedef != treedefs[0] or node_key(treedef) != key:
+            raise ValueError(f"{first_difference(trees[0], tree)}. {advice}")
 
+    def merged(index: int, leaves: Sequence[object]) -> object:
+        if any(map(eqx.is_array, leaves)) and all(map(eqx.is_array_like, leaves)):
+            try:
+                return on_arrays(list(map(from_numpy, leaves)))
+            except (TypeError, ValueError) as error:
+                place = f"At {shown(leaf_paths(trees[0])[index])}"
+                if type(error) in (TypeError, ValueError):
+                    raise type(error)(f"{place}: {error}") from None
+                error.add_note(f"{place}.")
+                raise
+        for leaf in leaves[1:]:
+            if not same(leaves[0], leaf):
+                path = leaf_paths(trees[0])[index]
+                difference = Difference(path, "metadata", leaves[0], leaf)
+                raise ValueError(f"{difference}. {advice}")
+        return leaves[0]
 
-def _groups(items: Sequence[_T]) -> list[Sequence[_T]]:
-    return [items[i : i + MAX_FUSED] for i in range(0, len(items), MAX_FUSED)]
-
-
-def stack_arrays(arrays: Sequence[ArrayLike]) -> Array:
-    """`jnp.stack`, for any number of arrays."""
-    shapes = list(map(np.shape, arrays))
-    if len(set(shapes)) > 1:
-        other = next(i for i, shape in enumerate(shapes) if shape != shapes[0])
-        raise ValueError(
-            f"the shape is {shapes[0]} in member 0, but {shapes[other]} in member "
-            f"{other}. Pad them to one shape."
-        )
-    stacks = list(map(_stack, _groups(arrays)))
-    while len(stacks) > 1:
-        stacks = list(map(_concatenate, _groups(stacks)))
-    return stacks[0]
+    columns = enumerate(zip(*rows, strict=True))
+    spec: PyTreeDef = flatten_in_order(trees[0]).spec
+    return spec.unflatten([merged(*column) for column in columns])
 
 
 def stack(trees: Iterable[_T], /) -> _T:
@@ -84,22 +102,6 @@ def _split_batch(tree: PyTree) -> tuple[list[AnyArray], Static, int]:
                 f"{' and '.join(found)}. Make batches with jarp.tree.stack or vmap."
             )
     return arrays, static, arrays[0].shape[0]
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _some_rows(array: Array, start: int, count: int) -> Sequence[Array]:
-    return jnp.unstack(jax.lax.dynamic_slice_in_dim(array, start, count))
-
-
-def rows_of(array: AnyArray) -> list[AnyArray]:
-    """`list(array)`, with one program however long it is."""
-    if isinstance(array, np.ndarray):
-        return list(array)
-    rows, count = [], min(len(array), MAX_FUSED)
-    while len(rows) < len(array):
-        start = min(len(rows), len(array) - count)  # the last group overlaps
-        rows[start:] = _some_rows(array, start, count)
-    return rows
 
 
 def unstack(tree: _T, /) -> list[_T]:
@@ -171,4 +173,80 @@ def take(tree: _T, index: ArrayLike | slice | Sequence[int], /) -> _T:
             x[positions] if isinstance(x, np.ndarray) else _take(x, positions)
             for x in arrays
         ]
+    )
+
+
+_ADVICE = "Only arrays can be chosen between: make it an array, or the same in all."
+
+
+def _aligned(cond: ArrayLike, axis: int, ndim: int) -> Array:
+    """Give `cond` an array's number of axes, with its own starting at `axis`."""
+    before = axis + ndim if axis < 0 else axis
+    after = ndim - before - jnp.ndim(cond)
+    if min(before, after) < 0:
+        raise ValueError(
+            f"A condition of shape {jnp.shape(cond)} cannot start at axis {axis} of an "
+            f"array with {ndim} axes. Every array needs that axis: stack the trees."
+        )
+    return jnp.reshape(cond, (1,) * before + jnp.shape(cond) + (1,) * after)
+
+
+def _first_that_holds(
+    conds: Sequence[ArrayLike], axis: int | None, arrays: Sequence[ArrayLike]
+) -> ArrayLike:
+    """Choose among `arrays`, the last of which is the default."""
+    *choices, result = arrays
+    for cond, choice in reversed(list(zip(conds, choices, strict=True))):
+        if axis is not None:
+            cond = _aligned(cond, axis, max(map(jnp.ndim, arrays)))
+        result = jnp.where(cond, choice, result)
+    return result
+
+
+def where(cond: ArrayLike, x: _T, y: _T, /, *, axis: int | None = None) -> _T:
+    """Take each array from `x` where `cond` holds, and from `y` elsewhere.
+
+    Metadata passes through. Members of an `equinox.Enumeration` count as arrays.
+
+    Args:
+        cond: Booleans. They broadcast from the last axis, as in `jnp.where`.
+        x: A tree.
+        y: A tree of the same form.
+        axis: The axis of every array that `cond` is aligned with instead. Use 0 to
+            choose between the members of two batches.
+
+    Raises:
+        ValueError: If structure or metadata differs between `x` and `y`.
+
+    Examples:
+        >>> jarp.tree.where(False, ("m", jnp.ones(1)), ("m", jnp.zeros(1)))
+        ('m', Array([0.], dtype=float32))
+        >>> first = jnp.array([True, False])
+        >>> jarp.tree.where(first, [jnp.ones((2, 2))], [0.0], axis=0)[0].tolist()
+        [[1.0, 1.0], [0.0, 0.0]]
+    """
+    return merge([x, y], functools.partial(_first_that_holds, [cond], axis), _ADVICE)
+
+
+def select(conds: Sequence[ArrayLike], choices: Sequence[_T], default: _T) -> _T:
+    """Take each array from the choice whose condition is the first to hold.
+
+    This is [`where`][jarp_eqx.tree.where] for several conditions.
+
+    Examples:
+        >>> class Sign(eqx.Enumeration):
+        ...     minus = "negative"
+        ...     zero = "zero"
+        ...     plus = "positive"
+        >>> x = jnp.array(3.0)
+        >>> Sign[jarp.tree.select([x < 0, x > 0], [Sign.minus, Sign.plus], Sign.zero)]
+        'positive'
+    """
+    if len(conds) != len(choices):
+        raise ValueError(
+            f"select got {len(conds)} conditions and {len(choices)} choices. "
+            "Pass one choice for each condition."
+        )
+    return merge(
+        [*choices, default], functools.partial(_first_that_holds, conds, None), _ADVICE
     )

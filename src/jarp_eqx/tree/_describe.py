@@ -1,4 +1,4 @@
-"""`describe`: what JAX sees in a tree."""
+"""`describe` and `diff`: what JAX sees in a tree, and where two trees differ."""
 
 import math
 from collections.abc import Sequence
@@ -8,12 +8,17 @@ import jax.core
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jarp_eqx._text import number, short
-from jarp_eqx.tree._data import is_deleted, is_numeric, is_shaped
-from jarp_eqx.tree._declared import Declared
-from jarp_eqx.tree._parts import marked_fields, parts
-from jarp_eqx.tree._table import MAX_ROWS, Table
-from jarp_eqx.tree._walk import leaves_and_static_values, shown, unwrap
+from jarp_eqx._core._arrays import is_deleted, is_numeric, is_shaped
+from jarp_eqx._core._diff import differences
+from jarp_eqx._core._paths import (
+    Declared,
+    leaves_and_static_values,
+    marked_fields,
+    parts,
+    shown,
+    unwrap,
+)
+from jarp_eqx._text import MAX_ROWS, Table, number, short
 
 
 def _bytes(array: Array) -> int:
@@ -68,3 +73,19 @@ def describe(tree: PyTree, /) -> Table:
         summary=f"total: {len(arrays):,} data ({elements:,} elements, "
         f"{sum(map(_bytes, arrays)):,} bytes), {len(found) - len(arrays):,} metadata",
     )
+
+
+def diff(a: PyTree, b: PyTree, /) -> list[str]:
+    """List, by path, the differences that would make `filter_jit` trace again.
+
+    Those are structure, shape, dtype, weak type and metadata. The list is empty
+    when only the values in the arrays differ.
+
+    Examples:
+        >>> a = {"x": jnp.zeros(2), "k": 1}
+        >>> for line in jarp.tree.diff(a, {"x": jnp.ones(3), "k": 1.0}):
+        ...     print(line)
+        x: shape differs, (2,) vs (3,)
+        k: metadata differs, 1 vs 1.0
+    """
+    return list(map(str, differences(a, b)))

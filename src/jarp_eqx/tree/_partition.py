@@ -1,119 +1,14 @@
 """`partition` and `combine`."""
 
-import enum
-import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import equinox as eqx
-import jax
 from jaxtyping import PyTree
 
+from jarp_eqx._core._partition import Hole, Static, load, partition_with
 from jarp_eqx._text import short
-from jarp_eqx.tree._bridge import Flat, flatten_in_order
-from jarp_eqx.tree._data import PyTreeDef
-from jarp_eqx.tree._metadata import is_trackable
-from jarp_eqx.tree._pickling import picklable
-from jarp_eqx.tree._skeleton import Skeleton, split_leaves
 
-
-class Hole(enum.Enum):
-    """Where an array was. Pickles name this class and `load`: keep them here."""
-
-    ARRAY = 0
-
-
-class Static:
-    """The hashable half of a partition: everything but the arrays.
-
-    Its skeleton has optree's spec, which restores the order of dicts. Equality and
-    other trees are judged by JAX's `treedef`, which ignores that order.
-    """
-
-    def __init__(
-        self,
-        skeleton: Skeleton,
-        treedef: PyTreeDef | None,
-        dict_keys: Sequence[Hashable],
-    ) -> None:
-        self.skeleton = skeleton.snapshot()
-        self._treedef = treedef
-        self.dict_keys = tuple(dict_keys)
-
-    @functools.cached_property
-    def num_arrays(self) -> int:
-        return sum(self.skeleton.roles.is_array)
-
-    @functools.cached_property
-    def treedef(self) -> PyTreeDef:
-        if self._treedef is not None:
-            return self._treedef
-        return jax.tree.structure(self.skeleton.fill([Hole.ARRAY] * self.num_arrays))
-
-    @functools.cached_property
-    def _key(self) -> Hashable:
-        return Skeleton(self.treedef, self.skeleton.roles, self.skeleton.metadata).key()
-
-    @functools.cached_property
-    def _hash(self) -> int:
-        return hash(self._key)
-
-    @functools.cached_property
-    def for_jit(self) -> tuple[Hashable, ...]:
-        """What `==` lets pass, but a compiled program could tell apart."""
-        may_have_changed = not is_trackable(self.skeleton.metadata)
-        return self.dict_keys, object() if may_have_changed else None
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Static) and self._key == other._key
-
-    def __repr__(self) -> str:
-        metadata = short(list(self.skeleton.metadata))
-        return f"Static({self.num_arrays} arrays, metadata={metadata})"
-
-    def __deepcopy__(self, memo: dict[int, object]) -> "Static":
-        return self
-
-    def __reduce__(self) -> tuple[Callable[[PyTree], "Static"], tuple[PyTree]]:
-        # The tree itself is stored, since the format of a treedef is not ours to keep.
-        leaves = self.skeleton.leaves([Hole.ARRAY] * self.num_arrays)
-        return load, (self.skeleton.treedef.unflatten(map(picklable, leaves)),)
-
-
-jax.tree_util.register_pytree_node(
-    Static, lambda static: ((), (static, static.for_jit)), lambda data, _: data[0]
-)
-
-
-def load(template: PyTree) -> Static:
-    holes = partition_with(template, lambda leaves: [x is Hole.ARRAY for x in leaves])
-    return holes[1]
-
-
-def partition_with(
-    tree: PyTree, also: Callable[[list[Any]], Sequence[bool]] | None
-) -> tuple[list[Any], Static]:
-    """Partition, counting as arrays `also` the leaves that the function marks."""
-    flat = flatten_in_order(tree)
-    return partition_flat(tree, flat, also and also(flat.leaves))
-
-
-def partition_flat(
-    tree: PyTree, flat: Flat, also: Sequence[bool] | None
-) -> tuple[list[Any], Static]:
-    arrays, skeleton = split_leaves(flat.leaves, flat.spec, also)
-    # A second flatten can wait, unless doing it later would run a user's constructor.
-    can_wait = all(map(_unflattens_plainly, flat.node_types))
-    treedef = None if can_wait else jax.tree.structure(tree)
-    return arrays, Static(skeleton, treedef, flat.dict_keys)
-
-
-@functools.lru_cache(maxsize=1024)
-def _unflattens_plainly(cls: type) -> bool:
-    return cls.__module__ == "builtins" or issubclass(cls, eqx.Module)
+__all__ = ["Hole", "combine", "load", "partition"]  # pickles name `Hole` and `load`
 
 
 def partition(tree: PyTree, /) -> tuple[list[Any], Static]:

@@ -1,0 +1,246 @@
+"""The field markers: `array`, `static`, `auto` and `field`."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypedDict, Unpack
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import PyTree
+
+from jarp_eqx._classes._storage import box, open_boxes_on_read
+from jarp_eqx._core._arrays import flatten, is_data, is_number_list, to_host_array
+from jarp_eqx._core._bounds import Bounds, BoundsLike
+from jarp_eqx._core._metadata import detach
+from jarp_eqx._core._partition import flatten_in_order
+from jarp_eqx._core._paths import Declared, Role, child_path, path_text
+from jarp_eqx._typecheck import wants_floats
+
+
+class FieldOptions(TypedDict, total=False):
+    """The options of every marker, for type checkers."""
+
+    default: Any
+    default_factory: Callable[[], Any]
+    factory: Callable[[], Any]
+    converter: Callable[[Any], Any] | None
+    init: bool
+    repr: bool
+    hash: bool | None
+    compare: bool
+    metadata: Mapping[Any, Any] | None
+    kw_only: bool
+
+
+class DataOptions(FieldOptions, total=False):
+    """Those, and the options of a field that may hold arrays."""
+
+    trainable: bool
+    bounds: BoundsLike | None
+
+
+def _to_array(
+    value: object, subject: str, wants_floats: Callable[[], bool]
+) -> jax.Array | jax.ShapeDtypeStruct:
+    if isinstance(value, jax.Array):
+        weak = getattr(value, "weak_type", False)
+        return jax.lax.convert_element_type(value, value.dtype) if weak else value
+    if isinstance(value, jax.ShapeDtypeStruct):
+        return value
+    if isinstance(value, int | list) and wants_floats():
+        value = jax.tree.map(lambda x: float(x) if type(x) is int else x, value)
+    return jnp.asarray(to_host_array(value, subject))
+
+
+def _to_arrays(value: PyTree, subject: str, wants_floats: Callable[[], bool]) -> PyTree:
+    if not jax.tree_util.is_tree_node(type(value)):
+        return _to_array(value, subject, wants_floats)
+    flatten(value)  # refuses a cycle
+    # optree, unlike `jax.tree.map`, keeps the order of dicts.
+    return flatten_in_order(value, is_number_list).spec.unflatten(
+        _to_array(
+            leaf,
+            child_path(subject, path_text(keys)) if keys else subject,
+            wants_floats,
+        )
+        for keys, leaf in jax.tree.leaves_with_path(value, is_number_list)
+    )
+
+
+@dataclasses.dataclass(eq=False)
+class Converter(Declared):
+    """Runs the user's converter, checks the bounds, and gives the value its role."""
+
+    own: Callable[[Any], object] | None = None
+    subject: str = "field"
+    # Asked at the first Python int, when the names in the field's annotation exist.
+    wants_floats: Callable[[], bool] = bool
+
+    def __call__(self, value: Any) -> Any:
+        if self.own is not None:
+            value = self.own(value)
+        if self.role == "array" and self.bounds is None:
+            value = _to_arrays(value, self.subject, self.wants_floats)
+        elif self.role == "array":
+            # Under jit a number would become a tracer, whose bounds cannot be checked.
+            with jax.ensure_compile_time_eval():
+                value = _to_arrays(value, self.subject, self.wants_floats)
+        if self.bounds is not None:
+            for leaf in flatten(value)[0]:
+                self.bounds.check(leaf, self.subject)
+        if self.role == "static" or (self.role == "auto" and not is_data(value)):
+            return box(value, self.subject)
+        return value
+
+
+def _convert_arrays_early(module: eqx.Module) -> None:
+    """Let `__post_init__` compute with arrays: Equinox converts only after it."""
+    state = vars(module)
+    for field in dataclasses.fields(module):  # pyright: ignore[reportArgumentType]
+        convert = field.metadata.get("converter")
+        if not isinstance(convert, Converter) or field.name not in state:
+            continue
+        # A user's converter must run just once, so its field has to wait.
+        if convert.role == "array" and convert.own is None:
+            # What cannot be converted yet, `__post_init__` may still replace.
+            with (
+                contextlib.suppress(TypeError, ValueError),
+                jax.ensure_compile_time_eval(),
+            ):
+                state[field.name] = convert(state[field.name])
+
+
+def support_markers(owner: type) -> None:
+    open_boxes_on_read(owner, before_post_init=_convert_arrays_early)
+
+
+class Marker(dataclasses.Field):
+    """A dataclass field that prepares the class it is declared in."""
+
+    __slots__ = ("given_bounds",)
+    given_bounds: object
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        converter: Converter = self.metadata["converter"]
+        converter.subject = f"{owner.__name__}.{name}"
+        converter.wants_floats = functools.cache(lambda: wants_floats(owner, name))
+        support_markers(owner)
+
+    def __setattr__(self, attribute: str, value: object) -> None:
+        # `dataclasses` names the field just after `__set_name__`, whose own errors
+        # Python 3.11 would hide behind a `RuntimeError`.
+        is_named = attribute == "name" and hasattr(self, "metadata")  # else a bare copy
+        if is_named and self.given_bounds is not None:
+            converter: Converter = self.metadata["converter"]
+            converter.bounds = Bounds.parse(self.given_bounds, converter.subject)
+        super().__setattr__(attribute, value)
+
+
+def _marker(role: Role, options: DataOptions) -> Any:
+    known = (FieldOptions if role == "static" else DataOptions).__annotations__
+    if unknown := options.keys() - known.keys():
+        raise TypeError(
+            f"Unknown {'static ' * (role == 'static')}field option {min(unknown)!r}; "
+            f"the options are {', '.join(known)}."
+        )
+    if not isinstance(trainable := options.get("trainable", True), bool):
+        raise TypeError(f"trainable={trainable!r} is not valid; use True or False.")
+    if len(given := options.keys() & {"default", "default_factory", "factory"}) > 1:
+        raise ValueError(f"Give only one of {' and '.join(sorted(given))}.")
+    rest: dict[str, Any] = {**options, "metadata": options.get("metadata") or {}}
+    if "factory" in rest:
+        rest["default_factory"] = rest.pop("factory")
+    elif "default" in rest and type(rest["default"]).__hash__ is None:
+        # Dataclasses refuse such a default, for instances would share it.
+        rest["default_factory"] = functools.partial(detach, rest.pop("default"))
+    bounds, _ = rest.pop("bounds", None), rest.pop("trainable", None)
+    converter = Converter(role, trainable, own=rest.pop("converter", None))
+    plain = eqx.field(converter=converter, static=role == "static", **rest)
+    marker = Marker.__new__(Marker)
+    marker.given_bounds = bounds
+    for slot in dataclasses.Field.__slots__:  # pyright: ignore[reportAttributeAccessIssue]
+        setattr(marker, slot, getattr(plain, slot))
+    return marker
+
+
+def array(**options: Unpack[DataOptions]) -> Any:
+    """Declare a field that is always data.
+
+    A number, a NumPy array or a nested list of numbers becomes one JAX array that
+    is not weakly typed. `None` and `jax.ShapeDtypeStruct` pass. Any other PyTree
+    keeps its structure and has its leaves converted. Python ints become floats if the
+    annotation asks for floats. The options are those of [`field`][jarp_eqx.field].
+
+    Examples:
+        >>> class Spring(eqx.Module):
+        ...     stiffness: Array = jarp.array(default=[1.0, 2.0])
+        >>> Spring().stiffness
+        Array([1., 2.], dtype=float32)
+    """
+    return _marker("array", options)
+
+
+def static(**options: Unpack[FieldOptions]) -> Any:
+    """Declare a field that is always metadata, compared by type and value.
+
+    An array anywhere in the value is refused. The options are those of
+    [`field`][jarp_eqx.field], less `trainable` and `bounds`.
+
+    Examples:
+        >>> class Solver(eqx.Module):
+        ...     order: float = jarp.static()
+        >>> jax.tree.leaves(Solver(2)), Solver(2) == Solver(2.0)
+        ([], False)
+    """
+    return _marker("static", {**options})
+
+
+def auto(**options: Unpack[DataOptions]) -> Any:
+    """Declare a field that is data or metadata, as its value is.
+
+    [`is_data`][jarp_eqx.tree.is_data] decides at construction, assignment and
+    [`replace`][jarp_eqx.replace]; transforms keep the role. The options are those
+    of [`field`][jarp_eqx.field].
+
+    Examples:
+        >>> class Gain(eqx.Module):
+        ...     value: Array | str = jarp.auto()
+        >>> jax.tree.leaves(Gain(jnp.ones(1))), jax.tree.leaves(Gain("unit"))
+        ([Array([1.], dtype=float32)], [])
+    """
+    return _marker("auto", options)
+
+
+def field(
+    *, static: bool | Literal["auto"] = False, **options: Unpack[DataOptions]
+) -> Any:
+    """Declare a field in general form, with no conversion to arrays.
+
+    Args:
+        static: `True` for metadata, `"auto"` to follow the value, or `False` for
+            an ordinary child of the PyTree.
+        **options: Those below, and the options of `dataclasses.field`.
+
+    Other Parameters:
+        trainable (bool): `False` keeps all that the field holds out of `filter_grad`,
+            `tree.mask` and `ravel`. Reading the field stops no gradient.
+        bounds (tuple): `(lower, upper)`, each a number, an array that broadcasts to the
+            field, or `None`. A concrete value outside them is refused, and `ravel`
+            hands them to solvers.
+        converter (Callable): Sees each value before its role is decided.
+        factory (Callable): A short name for `default_factory`.
+
+    Examples:
+        >>> class Grid(eqx.Module):
+        ...     shape: tuple[int, ...] = jarp.field(static=True, converter=tuple)
+        >>> Grid([2, 3]).shape
+        (2, 3)
+    """
+    if isinstance(static, bool):
+        return _marker("static" if static else "plain", options)
+    if isinstance(static, str) and static == "auto":
+        return _marker("auto", options)
+    raise ValueError(f"static={static!r} is not valid; use False, True or 'auto'.")

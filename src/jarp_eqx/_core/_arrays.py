@@ -1,0 +1,252 @@
+"""What counts as data, and how arrays are cast, gathered, stacked and cut into rows."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeGuard, TypeVar
+
+import equinox as eqx
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec
+from jax.tree_util import default_registry
+from jax.typing import ArrayLike
+from jaxtyping import Array, PyTree
+
+from jarp_eqx._text import short
+
+_T = TypeVar("_T")
+
+
+PyTreeDef = Any  # type checkers take JAX's own class for a variable
+AnyArray = jax.Array | np.ndarray
+
+NUMBERS = (bool, int, float, complex)
+WIDE_DTYPES = frozenset(map(np.dtype, ("int64", "uint64", "float64", "complex128")))
+TOO_DEEP = (
+    "The tree contains itself, or is nested past the recursion limit. "
+    "Break the cycle, or flatten the nesting into a list."
+)
+
+
+_PROBE_EVERY = 64
+_PROBE: Any = functools.reduce(lambda inner, _: [inner], range(_PROBE_EVERY + 16), None)
+
+
+def flatten(
+    tree: PyTree, is_leaf: Callable[[PyTree], bool] | None = None
+) -> tuple[list[Any], PyTreeDef]:
+    """Flatten as JAX does, but stop short of the recursion limit.
+
+    If JAX meets that limit inside a module, it never gives the stack back, and every
+    later call in the process fails. Meeting it in nested lists is harmless, so now
+    and then we flatten some, to see whether there is room.
+    """
+    nodes, too_deep = 0, False
+
+    def stop(node: object) -> bool:
+        nonlocal nodes, too_deep
+        nodes += 1
+        if not nodes % _PROBE_EVERY and not too_deep:
+            try:
+                default_registry.flatten(_PROBE)
+            except (RecursionError, SystemError):
+                too_deep = True
+        return too_deep or (is_leaf is not None and is_leaf(node))
+
+    flat = default_registry.flatten(tree, stop)
+    if too_deep:
+        raise RecursionError(TOO_DEEP)
+    return flat
+
+
+def is_shaped(value: object) -> bool:
+    """Whether `value` is an array, or stands for one."""
+    return eqx.is_array(value) or isinstance(value, jax.ShapeDtypeStruct)
+
+
+def is_concrete(value: object) -> TypeGuard[jax.Array]:
+    """Whether `value` is a JAX array that is no tracer."""
+    return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+
+
+def is_deleted(value: object) -> bool:
+    """Whether `value` is an array whose buffer is gone, as after donation."""
+    return is_concrete(value) and value.is_deleted()
+
+
+def is_data(value: object, /) -> bool:
+    """Tell whether an `auto()` field would treat `value` as data.
+
+    Data is an array, a `jax.ShapeDtypeStruct`, a `jax.Ref`, `None`, or a PyTree that
+    holds one or has no leaves. Anything else, Python numbers included, is metadata.
+
+    Examples:
+        >>> jarp.tree.is_data({"w": jnp.ones(2), "name": "a"})
+        True
+        >>> jarp.tree.is_data(jax.new_ref(0.0))
+        True
+        >>> jarp.tree.is_data((1.0, "a"))
+        False
+    """
+    try:
+        leaves, _ = flatten(value)
+    except ValueError:  # JAX cannot sort the keys of a dict, so this is no PyTree
+        return False
+    return not leaves or any(is_shaped(x) or isinstance(x, jax.Ref) for x in leaves)
+
+
+@functools.cache
+def is_numeric(dtype: np.dtype) -> bool:
+    is_number = jnp.issubdtype(dtype, jnp.number) and dtype.kind != "m"  # a timedelta
+    return is_number or dtype == np.bool_
+
+
+@functools.cache
+def kind_rank(dtype: np.dtype) -> int:
+    """Bool, integer, float and complex, from 0 up: none fits into a lower rank."""
+    kinds = jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating
+    return next((i for i, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind)), 5)
+
+
+def x64_is_on() -> bool:
+    return jax.config.jax_enable_x64  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def is_too_wide(dtype: np.dtype) -> bool:
+    """Whether JAX would narrow this dtype, since 64-bit types are off."""
+    return dtype in WIDE_DTYPES and not x64_is_on()
+
+
+def refuse_masked(value: object, subject: str) -> None:
+    if isinstance(value, np.ma.MaskedArray):
+        raise ValueError(
+            f"{subject}: a NumPy masked array would lose its mask. Pass "
+            "array.filled(value), and keep the mask as an array of its own."
+        )
+
+
+def is_key(array: PyTree) -> bool:
+    return is_shaped(array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def is_number_list(value: object) -> bool:
+    """Whether `value` is a list, nested or not, of scalars that live on the host."""
+    return isinstance(value, list) and all(
+        isinstance(item, (*NUMBERS, np.number, np.bool_)) or is_number_list(item)
+        for item in value
+    )
+
+
+def gathered(array: object) -> np.ndarray:
+    """The whole of a concrete array. If it spans processes, they must all ask."""
+    if isinstance(array, jax.Array) and not (
+        array.is_fully_addressable or array.is_fully_replicated
+    ):
+        from jax.experimental.multihost_utils import process_allgather
+
+        with jax.core.eval_context():
+            array = process_allgather(array, tiled=True)
+    return np.asarray(array)
+
+
+def to_host_array(value: object, subject: str) -> np.ndarray:
+    """Copy numbers into a NumPy array of the dtype that JAX would give them.
+
+    JAX itself would wrap an integer that is too wide, and may share the memory of
+    a NumPy array that its owner goes on to change.
+    """
+    refuse_masked(value, subject)
+    try:
+        original = np.asarray(value)
+    except ValueError:
+        raise ValueError(
+            f"{subject}: the rows of {short(value)} differ in length. "
+            "Pad them, or pass a list of arrays."
+        ) from None
+    if not is_numeric(original.dtype):
+        if isinstance(value, int) or is_number_list(value):
+            raise ValueError(
+                f"{subject}: {short(value)} does not fit any integer dtype. Use floats."
+            )
+        raise TypeError(
+            f"{subject}: expected numbers, got {short(value)}. Pass a number or a "
+            "numeric array, or mark the field static() or auto()."
+        )
+    with np.errstate(over="ignore"):
+        array = original.astype(jax.dtypes.canonicalize_dtype(original.dtype))
+    if array.dtype != original.dtype:
+        is_integer = array.dtype.kind in "iu"
+        lost = array != original if is_integer else np.isinf(array) > np.isinf(original)
+        if lost.any():
+            raise ValueError(
+                f"{subject}: {original[lost].flat[0]} does not fit {array.dtype}. "
+                "Enable 64-bit types with jax.config.update('jax_enable_x64', True)."
+            )
+    return array
+
+
+def from_numpy(leaf: PyTree, subject: str = "a NumPy array") -> PyTree:
+    """Apply `to_host_array` to a NumPy value, and leave any other as it is."""
+    is_numpy = isinstance(leaf, np.ndarray | np.generic)
+    return to_host_array(leaf, subject) if is_numpy else leaf
+
+
+def abstract(array: Any) -> jax.ShapeDtypeStruct:
+    """Keep what a trace depends on, and let go of the contents."""
+    return jax.ShapeDtypeStruct(
+        array.shape,
+        jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True),
+        weak_type=getattr(array, "weak_type", False),
+    )
+
+
+def replicated(array: jax.Array) -> jax.Array:
+    """Gather an array with explicit sharding, which JAX will not cut or join."""
+    sharding = jax.typeof(array).sharding
+    if any(sharding.spec):
+        return jax.sharding.reshard(array, sharding.update(spec=PartitionSpec()))
+    return array
+
+
+# Compiling takes milliseconds for each operand and result, so programs stay this small.
+MAX_FUSED = 32
+
+_stack = jax.jit(jnp.stack)
+_concatenate = jax.jit(jnp.concatenate)
+
+
+def _groups(items: Sequence[_T]) -> list[Sequence[_T]]:
+    return [items[i : i + MAX_FUSED] for i in range(0, len(items), MAX_FUSED)]
+
+
+def stack_arrays(arrays: Sequence[ArrayLike]) -> Array:
+    """`jnp.stack`, for any number of arrays."""
+    shapes = list(map(np.shape, arrays))
+    if len(set(shapes)) > 1:
+        other = next(i for i, shape in enumerate(shapes) if shape != shapes[0])
+        raise ValueError(
+            f"the shape is {shapes[0]} in member 0, but {shapes[other]} in member "
+            f"{other}. Pad them to one shape."
+        )
+    stacks = list(map(_stack, _groups(arrays)))
+    while len(stacks) > 1:
+        stacks = list(map(_concatenate, _groups(stacks)))
+    return stacks[0]
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _some_rows(array: Array, start: int, count: int) -> Sequence[Array]:
+    return jnp.unstack(jax.lax.dynamic_slice_in_dim(array, start, count))
+
+
+def rows_of(array: AnyArray) -> list[AnyArray]:
+    """`list(array)`, with one program however long it is."""
+    if isinstance(array, np.ndarray):
+        return list(array)
+    rows, count = [], min(len(array), MAX_FUSED)
+    while len(rows) < len(array):
+        start = min(len(rows), len(array) - count)  # the last group overlaps
+        rows[start:] = _some_rows(array, start, count)
+    return rows

@@ -1,0 +1,66 @@
+"""The contexts that trace tools put JAX in, and a walk over a traced program."""
+
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.core
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+
+# The parameters of a primitive, each of a type that only the primitive knows.
+Params = dict[str, Any]
+
+
+Tool = Literal["inject", "patch", "grad", "capture", "keys"]
+
+
+def is_in(collection: Hashable, chosen: Hashable) -> bool:
+    return chosen is ... or chosen == collection
+
+
+class Watch(NamedTuple):
+    """A tool's request that checkpoints leave marks in the program, for it to find."""
+
+    tool: Tool
+    collection: Hashable
+    keys: frozenset[Hashable] | None  # `None` for every key
+    depth: int  # tells apart nested tools that ask for the same
+    hidden_in: str | None = None  # a construct that the tool cannot look into
+
+    @classmethod
+    def new(
+        cls, tool: Tool, collection: Hashable, keys: Iterable[Hashable] | None
+    ) -> "Watch":
+        depth = len(checkpoint_mode.value.watches)
+        return cls(tool, collection, None if keys is None else frozenset(keys), depth)
+
+    def wants(self, key: Hashable, collection: Hashable) -> bool:
+        has_key = self.keys is None or key in self.keys
+        return has_key and is_in(collection, self.collection)
+
+
+class Mode(NamedTuple):
+    """All that checkpoints in a trace depend on: so little that blocks share it."""
+
+    slot: int | None = None  # where the host finds this thread's blocks
+    injects: bool = False  # whether the host may answer with other values
+    watches: tuple[Watch, ...] = ()  # outermost first
+
+
+# These join JAX's cache keys. They are made at import, because
+# a new context invalidates every compiled function.
+checkpoint_mode = jax.make_user_context(Mode())
+# The replacements of composites that `trace.override` has put in, innermost last.
+overrides = jax.make_user_context(())
+
+
+def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """Yield the equations of a program and of the programs nested in it, once each."""
+    pending, seen = [jaxpr], set()
+    while pending:
+        for equation in pending.pop().eqns:
+            yield equation
+            for inner in jaxprs_in_params(equation.params):
+                if id(inner) not in seen:
+                    seen.add(id(inner))
+                    pending.append(inner)

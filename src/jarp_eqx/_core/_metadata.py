@@ -1,0 +1,287 @@
+"""The one meaning of "same metadata": same type and same value, all the way down.
+
+It may tell apart more than a value's own `==` and `hash` do, but never less, except
+that NaN equals NaN.
+"""
+
+import collections
+import dataclasses
+import enum
+import functools
+import inspect
+import pkgutil
+import sys
+import types
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, TypeVar, cast
+
+import equinox as eqx
+import jax
+import numpy as np
+
+_T = TypeVar("_T")
+
+
+# Two values of one of these types are interchangeable when they are `==`.
+EXACT_TYPES = frozenset({str, int, bool, bytes, type(None)})
+_DICTS = (collections.OrderedDict, collections.defaultdict, dict)
+_CONTAINERS = (*_DICTS, tuple, list, set, frozenset, slice)
+_IMMUTABLE = (
+    *(str, int, float, complex, bytes, range, enum.Enum, np.dtype, type),
+    *(types.MethodType, types.BuiltinFunctionType),
+)
+
+
+def is_generated(method: object) -> bool:
+    """Whether `dataclasses` wrote this method."""
+    code = (
+        getattr(inspect.unwrap(method), "__code__", None) if callable(method) else None
+    )
+    return isinstance(code, types.CodeType) and code.co_qualname.startswith(
+        "__create_fn"
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _has_own_equality(cls: type) -> bool:
+    usual = (*_CONTAINERS, float, complex, eqx.Module, object)
+    inherited = any(cls.__eq__ is base.__eq__ for base in usual)
+    return not inherited and not is_generated(cls.__eq__)
+
+
+def compares_by_identity(cls: type) -> bool:
+    return cls.__eq__ is object.__eq__ and cls.__hash__ is object.__hash__
+
+
+@functools.lru_cache(maxsize=1024)
+def has_parts(cls: type) -> bool:
+    """Whether values of this type are compared by what they hold."""
+    if issubclass(cls, eqx.Module):
+        return True
+    if not issubclass(cls, _CONTAINERS) and not dataclasses.is_dataclass(cls):
+        return False
+    is_trusted = _has_own_equality(cls) or cls.__eq__ is object.__eq__
+    return cls.__hash__ is None or not is_trusted
+
+
+def named_parts(value: object) -> dict[Hashable, object]:
+    """The parts of a dict, a sequence or a dataclass, by key, index or name."""
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, tuple | list):
+        return dict(enumerate(value))
+    if not dataclasses.is_dataclass(value):
+        return {}
+    is_module = isinstance(value, eqx.Module)  # whose `==` takes in every field
+    names = (f.name for f in dataclasses.fields(value) if f.compare or is_module)
+    return {name: getattr(value, name, ...) for name in names}
+
+
+def _parts(value: object) -> Iterable[object]:
+    if isinstance(value, dict):  # in order, since code that iterates can tell
+        has_factory = isinstance(value, collections.defaultdict)
+        return [value.default_factory if has_factory else None, *value, *value.values()]
+    if isinstance(value, slice):
+        return value.start, value.stop, value.step
+    if isinstance(value, tuple | list | set | frozenset):
+        return value
+    return named_parts(value).values()
+
+
+def atoms(value: object) -> Iterator[object]:
+    """Yield the values inside metadata that are not taken apart any further."""
+    if has_parts(type(value)):
+        for part in _parts(value):
+            yield from atoms(part)
+    else:
+        yield value
+
+
+def is_hashable(value: object) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
+
+
+def is_trackable(value: object) -> bool:
+    """Whether a change to this metadata would show in its fingerprint."""
+    return all(map(is_hashable, atoms(value)))
+
+
+class _OwnEquality:
+    """Compares a value by its own `==`, and by the hash that it had when it was seen.
+
+    The hash is what tells an object from the same object after a change.
+    """
+
+    __slots__ = ("hash", "value")
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+        self.hash = hash(value) if is_hashable(value) else 0
+
+    def __hash__(self) -> int:
+        return self.hash
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _OwnEquality) or self.hash != other.hash:
+            return False
+        try:
+            return self.value is other.value or bool(self.value == other.value)
+        except (TypeError, ValueError):  # it compares arrays element by element
+            return False
+
+
+def fingerprint(value: object) -> Hashable:
+    """Return a key that is equal exactly for the same metadata, and never changes."""
+    cls = type(value)
+    if cls in EXACT_TYPES or compares_by_identity(cls):
+        return cls, value
+    if type(value) is float:  # the hex form tells 0.0 from -0.0, and has one NaN
+        return cls, value.hex()
+    if isinstance(value, Box):
+        return Box, value.key
+    if isinstance(value, float | complex):
+        key = cls, float(value.real).hex(), float(value.imag).hex()
+    elif has_parts(cls):
+        collect = frozenset if isinstance(value, set | frozenset) else tuple
+        key = cls, collect([fingerprint(part) for part in _parts(value)])
+    else:
+        return cls, _OwnEquality(value)
+    if _has_own_equality(cls) and not isinstance(value, eqx.Module | np.generic):
+        return key, _OwnEquality(detach(value))  # it may look at more than the parts
+    return key
+
+
+def same(a: object, b: object) -> bool:
+    return a is b or fingerprint(a) == fingerprint(b)
+
+
+def _holds_mutable_container(value: object) -> bool:
+    cls: Any = type(value)
+    if not has_parts(cls):
+        return False
+    if dataclasses.is_dataclass(cls) and not issubclass(cls, eqx.Module):  # pyright: ignore[reportArgumentType]
+        is_mutable = not cls.__dataclass_params__.frozen  # pyright: ignore[reportAttributeAccessIssue]
+    else:
+        is_mutable = cls.__hash__ is None or issubclass(cls, dict | list | set)
+    return is_mutable or any(map(_holds_mutable_container, _parts(value)))
+
+
+def can_change(value: object) -> bool:
+    """Whether the fingerprint of this very object may be another one later."""
+    return _holds_mutable_container(value) or not all(
+        compares_by_identity(type(atom))
+        or (isinstance(atom, _IMMUTABLE) and not _has_state(atom))
+        or atom is None
+        or type(atom) is Box
+        for atom in atoms(value)
+    )
+
+
+def _has_state(value: object) -> bool:
+    """Whether a number or a string has attributes that its own `==` could read."""
+    return type(value).__dictoffset__ != 0 and not isinstance(value, enum.Enum | type)
+
+
+def detach(value: _T) -> _T:
+    """Copy the containers in `value` that can change; return it as it is if none.
+
+    None of the class's own code runs. `copy.deepcopy` would ask the object for hooks,
+    which a dict that reads attributes as keys answers with a `KeyError`.
+    """
+    if not _holds_mutable_container(value):
+        return value
+    cls: Any = type(value)
+    base: Any = next((b for b in _CONTAINERS if issubclass(cls, b)), object)
+    if isinstance(value, slice):
+        return cast(_T, slice(*map(detach, _parts(value))))
+    copy: Any
+    if isinstance(value, tuple | frozenset):
+        copy = base.__new__(cls, map(detach, value))
+    else:
+        copy = base.__new__(cls)
+    if isinstance(value, dict):
+        for key, item in base.items(value):
+            base.__setitem__(copy, key, detach(item))
+    elif isinstance(value, list | set):
+        base.__init__(copy, map(detach, base.__iter__(value)))
+    for name, attribute in _attributes(value).items():
+        object.__setattr__(copy, name, detach(attribute))
+    if cls.__dictoffset__ and vars(value) is value:
+        object.__setattr__(copy, "__dict__", copy)
+    return copy
+
+
+def _attributes(value: object) -> dict[str, object]:
+    found = {}
+    if isinstance(value, collections.defaultdict):
+        found["default_factory"] = value.default_factory
+    if type(value).__dictoffset__ and vars(value) is not value:
+        found |= vars(value)
+    state = object.__getstate__(value)
+    return found | state[1] if isinstance(state, tuple) else found  # with its slots
+
+
+@jax.tree_util.register_static
+class Box:
+    """Metadata as a PyTree without leaves, equal when it is the same metadata.
+
+    JAX would compare the bare value with `==`.
+    """
+
+    __module__ = "jarp_eqx.tree._metadata"  # where pickles name it
+    __slots__ = ("key", "value")
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self.key = fingerprint(value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Box) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+    def __reduce__(self) -> tuple[type, tuple[object]]:
+        return type(self), (picklable(self.value),)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "Box":
+        return self  # a copied function or object would be different metadata
+
+
+_JAX_MODULES = ("jax.nn", "jax.numpy", "jax.lax", "jax.scipy.special")
+
+
+class _ByName:
+    """Unpickles as the object that has this public name."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __reduce__(self) -> tuple[Callable[[str], object], tuple[str]]:
+        return pkgutil.resolve_name, (self.name,)
+
+
+def picklable(value: object) -> object:
+    """Give `value` with a stand-in for each function that has another name."""
+    if type(value) is tuple or type(value) is list:
+        return type(value)(map(picklable, value))
+    if type(value) is dict:
+        return {key: picklable(item) for key, item in value.items()}
+    if isinstance(value, eqx.Module):
+        return jax.tree.map(picklable, value)
+    if not callable(value) or isinstance(value, type):
+        return value
+    is_lambda = getattr(value, "__name__", None) == "<lambda>"
+    for module in (*_JAX_MODULES, value.__module__) if is_lambda else _JAX_MODULES:
+        names = getattr(sys.modules.get(module), "__dict__", {})
+        for name, found in list(names.items()):
+            if found is value:
+                return _ByName(f"{module}:{name}")
+    return value

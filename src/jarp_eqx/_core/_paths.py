@@ -1,0 +1,371 @@
+"""The one way to name a part of a tree: dotted paths, and patterns over them.
+
+`parts` lists every part with its path and its marker, and `with_changes` rebuilds a
+tree from that list. In a pattern, `*` matches within one segment, and `**` any number
+of segments.
+"""
+
+import collections
+import dataclasses
+import difflib
+import functools
+import heapq
+import re
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Self
+
+import equinox as eqx
+import jax.tree_util as jtu
+from jaxtyping import PyTree
+
+from jarp_eqx._core._arrays import flatten
+from jarp_eqx._core._bounds import Bounds
+from jarp_eqx._core._metadata import Box
+from jarp_eqx._core._partition import flatten_node
+from jarp_eqx._core._skeleton import module_fields
+from jarp_eqx._text import described
+
+Role = Literal["array", "static", "auto", "plain"]
+
+
+@dataclasses.dataclass(eq=False)
+class Declared:
+    """The base of a marker's converter, which is how a dataclass field carries it."""
+
+    role: Role
+    trainable: bool = True
+    bounds: Bounds | None = None
+
+
+@functools.lru_cache(maxsize=1024)
+def declared_by(cls: type) -> Mapping[str, Declared]:
+    """The marked fields of a class, by name."""
+    fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
+    converters = {field.name: field.metadata.get("converter") for field in fields}
+    return {name: c for name, c in converters.items() if isinstance(c, Declared)}
+
+
+@functools.lru_cache(maxsize=1024)
+def fixes_or_bounds(cls: type) -> bool:
+    """Whether a class has such a field. Without any, a tree needs no walk."""
+    return any(not d.trainable or d.bounds for d in declared_by(cls).values())
+
+
+# The name of what a registered class, other than a dataclass, keeps in its definition.
+OWN_DATA = "<static>"
+
+
+class StaticValue:
+    """Metadata that a node keeps in its definition and not among its leaves."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+
+def unwrap(child: object) -> PyTree:
+    return child.value if isinstance(child, StaticValue) else child
+
+
+def path_text(keys: jtu.KeyPath) -> str:
+    return jtu.keystr(keys, simple=True, separator=".")
+
+
+def child_path(path: str, name: object) -> str:
+    return f"{path}.{name}" if path else str(name)
+
+
+def shown(path: str) -> str:
+    return path or "<root>"
+
+
+def leaf_paths(tree: PyTree) -> list[str]:
+    return [path_text(keys) for keys, _ in jtu.tree_leaves_with_path(tree)]
+
+
+def children(node: PyTree) -> dict[Hashable, PyTree] | None:
+    """A node's children and static values by name, or `None` for a leaf."""
+    if not jtu.is_tree_node(type(node)):
+        return None
+    if isinstance(node, dict) and type(node).__module__ in ("builtins", "collections"):
+        return node
+    if eqx.Module in type(node).__mro__:  # asking JAX takes several times as long
+        state = vars(node)
+        return {
+            name: StaticValue(getattr(node, name, ...))
+            if is_static or name not in state or isinstance(state[name], Box)
+            else state[name]
+            for name, is_static in module_fields(type(node)).items()
+        }
+    pairs, data = jtu.flatten_one_level_with_keys(node)
+    found: dict[Hashable, PyTree] = {path_text((key,)): child for key, child in pairs}
+    if len(found) < len(list(pairs)) and isinstance(node, tuple):
+        # JAX 0.10 gives all of a named tuple's fields the first one's key.
+        found = dict(zip(getattr(node, "_fields", range(len(node))), node, strict=True))
+    if dataclasses.is_dataclass(node):
+        names = [field.name for field in dataclasses.fields(node)]
+        if found.keys() <= set(names):
+            # The fields in their order, but the children among them in JAX's.
+            in_order = iter(found)
+            return {
+                name: found[name]
+                if name in found
+                else StaticValue(getattr(node, str(name), ...))
+                for name in (
+                    next(in_order) if name in found else name for name in names
+                )
+            }
+    if data is not None and data is not type(node):
+        found[OWN_DATA] = StaticValue(data)
+    return found
+
+
+def leaves_and_static_values(tree: PyTree) -> Iterator[tuple[str, Any]]:
+    """Yield each leaf and each `StaticValue`, with its path."""
+    flatten(tree)  # refuses a cycle
+    pending = [("", tree)]
+    while pending:
+        path, node = pending.pop()
+        if (inside := children(node)) is None:
+            yield path, node
+        else:
+            pending += [(child_path(path, k), v) for k, v in reversed(inside.items())]
+
+
+_UNORDERED = (dict, collections.defaultdict)
+
+ChangeModule = Callable[[eqx.Module, dict[str, Any]], eqx.Module]
+
+
+class Part(NamedTuple):
+    """A node, a leaf, a static field, or something inside a static field."""
+
+    path: str
+    value: Any
+    parent: int  # its place in the list of parts; -1 for the root
+    depth: int
+    name: Hashable  # what its parent calls it
+    declared: Declared | None  # if it is a marked field
+    is_node: bool
+    in_metadata: bool  # JAX does not see it, since a static field holds it
+
+    @property
+    def is_leaf(self) -> bool:
+        """Whether it is among the tree's leaves for JAX."""
+        return not (self.is_node or self.in_metadata)
+
+
+def parts(tree: PyTree, path: str = "") -> list[Part]:
+    """List each node before what it holds, with the leaves in JAX's order."""
+    flatten(tree)  # refuses a cycle
+    found: list[Part] = []
+    pending: list[tuple[Any, ...]] = [(path, tree, -1, 0, "", None, False)]
+    while pending:
+        path, node, parent, depth, name, declared, in_metadata = pending.pop()
+        inside = children(node)
+        is_node = inside is not None
+        found.append(
+            Part(path, node, parent, depth, name, declared, is_node, in_metadata)
+        )
+        if inside:
+            marked = declared_by(type(node))
+            is_sorted = type(node) in _UNORDERED and not in_metadata
+            pending += [
+                (
+                    *(
+                        child_path(path, key),
+                        unwrap(inside[key]),
+                        len(found) - 1,
+                        depth + 1,
+                        key,
+                    ),
+                    marked.get(key),  # pyright: ignore[reportArgumentType]
+                    in_metadata or type(inside[key]) is StaticValue,
+                )
+                for key in reversed(sorted(inside) if is_sorted else inside)  # pyright: ignore[reportArgumentType]
+                if key is not OWN_DATA
+            ]
+    return found
+
+
+def leaf_parts(found: Iterable[Part]) -> list[Part]:
+    return [part for part in found if part.is_leaf]
+
+
+def marked_fields(found: Sequence[Part], part: Part) -> Iterator[tuple[Part, Declared]]:
+    """The marked fields that a part is, or lies in, from the innermost out."""
+    while part.parent >= 0:
+        if part.declared is not None:
+            yield part, part.declared
+        part = found[part.parent]
+
+
+def fixed_fields(found: Sequence[Part], part: Part) -> list[Part]:
+    return [
+        field
+        for field, declared in marked_fields(found, part)
+        if not declared.trainable
+    ]
+
+
+def with_changes(
+    found: Sequence[Part], new: Mapping[int, object], change_module: ChangeModule
+) -> PyTree:
+    """Give the tree with `new` values for some of its parts, by their places.
+
+    Each node above a change is rebuilt once, and the others are shared.
+    """
+    changes: dict[int, dict[Any, object]] = collections.defaultdict(dict)
+    for index in reversed(range(len(found))):
+        part = found[index]
+        if index in new:
+            value = new[index]
+        elif index not in changes:
+            continue
+        else:
+            try:
+                value = _rebuild(
+                    part.value, dict(reversed(changes[index].items())), change_module
+                )
+            except Exception as error:
+                if part.path:
+                    error.add_note(
+                        f"That is the {type(part.value).__name__} at {part.path}."
+                    )
+                raise
+        changes[part.parent][part.name] = value
+    return changes[-1].get("", found[0].value)
+
+
+def _rebuild(
+    node: PyTree, changes: dict[Any, object], change_module: ChangeModule
+) -> PyTree:
+    if isinstance(node, eqx.Module):
+        return change_module(node, changes)
+    inside = children(node) or {}
+    if inside is node:  # a dict, which keeps its order this way
+        return node | changes
+    if any(type(inside[name]) is StaticValue for name in changes):
+        return dataclasses.replace(node, **changes)
+    _, one_level, _ = flatten_node(node)
+    return one_level.unflatten(
+        changes.get(name, child)
+        for name, child in inside.items()
+        if type(child) is not StaticValue
+    )
+
+
+_SEGMENT = r"[^.]*"
+_NEAREST = 5
+
+
+@functools.lru_cache(maxsize=1024)
+def _regex(pattern: str) -> re.Pattern[str]:
+    """Matches a path that has a dot before each segment, the first too."""
+
+    def segment(text: str) -> str:
+        if text == "**":
+            return rf"(?:\.{_SEGMENT})*"
+        return r"\." + _SEGMENT.join(map(re.escape, re.split(r"\*+", text)))
+
+    return re.compile("".join(map(segment, pattern.split("."))))
+
+
+def as_patterns(given: str | Iterable[str], subject: str) -> list[str]:
+    is_many = isinstance(given, Iterable) and not isinstance(given, str | Mapping)
+    patterns = list(given) if is_many else [given]
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(
+                f'{subject} takes patterns such as "**.bias", alone or in a list; '
+                f"got {described(pattern)}."
+            )
+    return patterns  # pyright: ignore[reportReturnType]
+
+
+class Patterns:
+    """Patterns in order, which notice those among them that never match."""
+
+    def __init__(self, patterns: str | Iterable[str], subject: str) -> None:
+        self.texts, self._subject = as_patterns(patterns, subject), subject
+        # Plain paths are looked up, so that one for each leaf still takes linear time.
+        self._plain: dict[str, list[int]] = collections.defaultdict(list)
+        self._wild: list[tuple[int, re.Pattern[str]]] = []
+        for index, text in enumerate(self.texts):
+            if "*" in text:
+                self._wild.append((index, _regex(text)))
+            else:
+                self._plain[text].append(index)
+        self._covering: dict[str, list[int]] = {}
+        self.matched: set[int] = set()
+
+    def naming(self, path: str) -> list[int]:
+        """The indices of the patterns that match this very path."""
+        dotted = f".{path}" if path else ""
+        wild = [index for index, regex in self._wild if regex.fullmatch(dotted)]
+        return self._plain.get(path, []) + wild
+
+    def covering(self, path: str) -> list[int]:
+        """The indices of the patterns that match this path, or a node above it."""
+        if (found := self._covering.get(path)) is None:
+            own = self.naming(path)
+            self.matched.update(own)
+            above = self.covering(path.rpartition(".")[0]) if path else []
+            found = self._covering[path] = list({*above, *own}) if own else above
+        return found
+
+    def spells_out(self, index: int, paths: Iterable[str]) -> bool:
+        """Whether a pattern reaches each of these parts by its exact name.
+
+        A fixed field is chosen only so, as a dotfile is in a shell.
+        """
+        segments = self.texts[index].split(".")
+        return all(
+            any(
+                segment == path.rpartition(".")[2]
+                and _regex(".".join(segments[: end + 1])).fullmatch(f".{path}")
+                for end, segment in enumerate(segments)
+            )
+            for path in paths
+        )
+
+    def check(self, paths: Sequence[str]) -> Self:
+        """Refuse a pattern that matches none of `paths`, nor a node above one."""
+        for path in paths:
+            self.covering(path)
+        self.require_matches(paths)
+        return self
+
+    def require_matches(self, paths: Iterable[str]) -> None:
+        """Refuse a pattern that has not matched, and show the nearest of `paths`."""
+        for index, pattern in enumerate(self.texts):
+            if index not in self.matched:
+                nearest = ", ".join(map(repr, _nearest(pattern, paths)))
+                raise ValueError(
+                    f"{self._subject}: the pattern {pattern!r} matches nothing. "
+                    + (
+                        f"The nearest paths are {nearest}."
+                        if nearest
+                        else "The tree has no parts."
+                    )
+                )
+
+
+def _nearest(pattern: str, paths: Iterable[str]) -> list[str]:
+    wanted = pattern.replace("**.", "")
+    length = wanted.count(".") + 1
+
+    def likeness(path: str) -> float:
+        ending = ".".join(path.split(".")[-length:])
+        return max(
+            difflib.SequenceMatcher(None, wanted, text).ratio()
+            for text in (path, ending)
+        )
+
+    return heapq.nlargest(_NEAREST, dict.fromkeys(filter(None, paths)), key=likeness)
+
+
+def same_path(path: str) -> ValueError:
+    return ValueError(
+        f"Two parts of the tree have the path {path!r}. Rename the dict key that has "
+        "a dot in it."
+    )

@@ -1,0 +1,91 @@
+"""`find` and `mask`: the parts of a tree that patterns name."""
+
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import jax.numpy as jnp
+from jaxtyping import PyTree
+
+from jarp_eqx._core._arrays import flatten, is_shaped
+from jarp_eqx._core._paths import (
+    Part,
+    Patterns,
+    fixed_fields,
+    leaf_parts,
+    parts,
+    same_path,
+)
+
+_T = TypeVar("_T")
+
+
+def find(tree: PyTree, patterns: str | Iterable[str], /) -> dict[str, Any]:
+    """Give `{path: value}` for each part that a pattern names, in tree order.
+
+    A path is dotted, as in `blocks.0.attn.weight`. In a pattern, `*` matches within
+    one segment, and `**` any number of segments. A part may be a node, a leaf, or
+    anything in a `static()` or `auto()` field.
+
+    Raises:
+        ValueError: If a pattern matches nothing, or two matches have one path.
+
+    Examples:
+        >>> mlp = eqx.nn.MLP(2, 1, 8, depth=1, key=jax.random.key(0))
+        >>> list(jarp.tree.find(mlp, "**.bias"))
+        ['layers.0.bias', 'layers.1.bias']
+        >>> jarp.tree.find(mlp, "layers.*.out_features")
+        {'layers.0.out_features': 8, 'layers.1.out_features': 1}
+    """
+    wanted, found, matches = Patterns(patterns, "find"), parts(tree), {}
+    for part in found[1:] if found[0].is_node else found:
+        above = wanted.covering(found[part.parent].path) if part.parent >= 0 else []
+        # A dict key with a dot in it has segments that are no node of their own.
+        if len(wanted.covering(part.path)) > len(above) or wanted.naming(part.path):
+            if part.path in matches:
+                raise same_path(part.path)
+            matches[part.path] = part.value
+    wanted.require_matches(part.path for part in found)
+    return matches
+
+
+def mask(
+    tree: _T,
+    patterns: str | Iterable[str] = "**",
+    /,
+    *,
+    exclude: str | Iterable[str] = (),
+) -> _T:
+    """Give the same tree with `True` at the arrays to train, and `False` elsewhere.
+
+    It is ready for `equinox.partition`, `equinox.filter` and optax's `mask=`.
+
+    Args:
+        tree: Any PyTree.
+        patterns: Where to look, as in [`find`][jarp_eqx.tree.find]. Each covers the
+            floating and complex arrays at or below the parts that it names. It reaches
+            into a `trainable=False` field only if it has that field's exact name.
+        exclude: Patterns for what to leave `False` nevertheless.
+
+    Raises:
+        ValueError: If a pattern matches nothing.
+
+    Examples:
+        >>> mlp = eqx.nn.MLP(2, 1, 8, depth=1, key=jax.random.key(0))
+        >>> first = jarp.tree.mask(mlp, "layers", exclude="**.bias").layers[0]
+        >>> first.weight, first.bias
+        (True, False)
+    """
+    found = parts(tree)
+    paths = [part.path for part in found]
+    wanted = Patterns(patterns, "mask").check(paths)
+    unwanted = Patterns(exclude, "mask(exclude=)").check(paths)
+
+    def is_trained(leaf: Part) -> bool:
+        if not is_shaped(leaf.value) or unwanted.covering(leaf.path):
+            return False
+        fixed = [field.path for field in fixed_fields(found, leaf)]
+        return bool(jnp.issubdtype(leaf.value.dtype, jnp.inexact)) and any(
+            wanted.spells_out(index, fixed) for index in wanted.covering(leaf.path)
+        )
+
+    return flatten(tree)[1].unflatten(map(is_trained, leaf_parts(found)))
