@@ -254,7 +254,7 @@ def apply_and_return(fn):
 
 
 def test_without_the_private_attribute_it_still_works(monkeypatch):
-    monkeypatch.setattr(_jit, "_jit_inside", lambda _: None)
+    monkeypatch.setattr(_jit, "jit_inside", lambda _: None)
     monkeypatch.setattr(_jit, "_on_clear", None)
     assert jarp.filter_jit(lambda x: x + 1)(X).tolist() == [2, 2]
 

@@ -6,13 +6,13 @@ import dataclasses
 import functools
 import types
 from collections.abc import Callable
-from typing import Any, Generic, NoReturn, TypeVar, dataclass_transform, overload
+from typing import Any, Generic, TypeVar, dataclass_transform, overload
 
 import equinox as eqx
 
 from jarp_eqx._classes._fields import array, auto, field, static
 from jarp_eqx._classes._module import Kind, Module, ModuleMeta, set_kind
-from jarp_eqx._core._metadata import is_generated
+from jarp_eqx._internals import is_declared_abstract, is_generated
 from jarp_eqx._text import short
 from jarp_eqx._typecheck import annotations_of
 
@@ -95,30 +95,6 @@ def _metaclass(own: type) -> Callable[..., Any]:
     return own if issubclass(own, ModuleMeta) else type("Meta", (ModuleMeta, own), {})
 
 
-def _is_declared_abstract(cls: type) -> bool:
-    """Whether `cls` was given `is_abstract=True`.
-
-    Equinox shows that only by refusing a call, which we stop before it builds anything.
-    """
-    if not issubclass(cls, eqx.Module):
-        return False
-
-    def stop(cls: type) -> NoReturn:
-        raise TypeError
-
-    own = vars(cls).get("__new__")
-    cls.__new__ = staticmethod(stop)
-    try:
-        type(eqx.Module).__call__(cls)
-    except TypeError as error:
-        return "abstract `equinox.Module`" in str(error)
-    finally:
-        del cls.__new__
-        if own is not None:
-            cls.__new__ = own
-    return False
-
-
 def _as_module(cls: type, kw_only: bool) -> type[Module]:
     """Run the class statement again, as if it had derived from `Module`."""
     body = _body(cls, kw_only)
@@ -127,7 +103,7 @@ def _as_module(cls: type, kw_only: bool) -> type[Module]:
         _bases(cls, body),
         body,
         kw_only=kw_only,
-        is_abstract=_is_declared_abstract(cls),
+        is_abstract=is_declared_abstract(cls),
     )
     _repoint_super(body, cls, new)
     return new

@@ -12,7 +12,7 @@ from jaxtyping import PyTree
 from jarp_eqx._core._arrays import is_deleted
 from jarp_eqx._core._contexts import Mode, checkpoint_mode, overrides
 from jarp_eqx._core._skeleton import split
-from jarp_eqx._internals import current_trace
+from jarp_eqx._internals import is_of_current_trace
 
 _T = TypeVar("_T")
 
@@ -112,9 +112,9 @@ class derived(Generic[_T]):
             and not any(map(is_deleted, jax.tree.leaves(known.value)))
         ):
             return known.value
-        if traces := [x._trace for x in arrays if isinstance(x, jax.core.Tracer)]:
+        if any(isinstance(x, jax.core.Tracer) for x in arrays):
             value = self.fget(instance)
-            if not any(trace is current_trace() for trace in traces):
+            if not any(map(is_of_current_trace, arrays)):
                 return value  # it belongs to an inner trace, which ends first
         else:
             with jax.core.eval_context():  # a concrete object has concrete values

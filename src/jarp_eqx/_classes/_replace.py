@@ -1,7 +1,6 @@
 """`replace`, and the checks of a module that is new or has been changed."""
 
 import dataclasses
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
@@ -13,7 +12,7 @@ from jaxtyping import PyTree
 from jarp_eqx._core._arrays import abstract, flatten, is_shaped
 from jarp_eqx._core._metadata import Box
 from jarp_eqx._core._paths import Patterns, parts, with_changes
-from jarp_eqx._internals import user_frame
+from jarp_eqx._internals import warn
 from jarp_eqx._text import described, short
 from jarp_eqx._typecheck import Mismatch, checks_are_on, fields_of, on_tracers
 
@@ -164,10 +163,9 @@ def _change_fields(module: _M, changes: Mapping[str, object]) -> _M:
         metadata = fields[name].metadata
         is_plain_static = metadata.get("static") and "converter" not in metadata
         if is_plain_static and any(map(eqx.is_array, flatten(value)[0])):
-            warnings.warn(
+            warn(
                 f"{type(module).__name__}.{name} is static, so no transform will see "
-                "the array that is put in it. Convert it with .tolist().",
-                stacklevel=user_frame()[1],
+                "the array that is put in it. Convert it with .tolist()."
             )
     converters = {name: fields[name].metadata.get("converter") for name in changes}
     new = copy_with(
@@ -193,11 +191,10 @@ def _warn_of_stale_fields(module: eqx.Module, names: Sequence[str]) -> None:
     if stale := [
         n for n in names if any(map(eqx.is_array, jax.tree.leaves(state.get(n))))
     ]:
-        warnings.warn(
+        warn(
             f"{type(module).__name__}.{stale[0]} is init=False, and stays as it was "
             "while other fields change. If it is computed from them, make it a "
-            "@jarp.derived property. If not, give it a default in place of init=False.",
-            stacklevel=user_frame()[1],
+            "@jarp.derived property. If not, give it a default in place of init=False."
         )
 
 

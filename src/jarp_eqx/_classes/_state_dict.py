@@ -1,6 +1,5 @@
 """`state_dict` and `load_state_dict`: a tree's values by name, for any file format."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -31,6 +30,7 @@ from jarp_eqx._core._paths import (
     shown,
     with_changes,
 )
+from jarp_eqx._internals import state_entry_path
 from jarp_eqx._text import array_type, described
 
 _T = TypeVar("_T")
@@ -55,12 +55,7 @@ def _name(part: Part, found: Sequence[Part]) -> object:
     """A `State`'s entries go by their layers' paths, since their order may change."""
     parent = found[part.parent].value
     if isinstance(parent, eqx.nn.State):
-        marker = parent.tree_flatten()[1][int(str(part.name))]
-        if isinstance(marker, str):
-            keys = re.findall(
-                r"\.(\w+)|\['(.*?)'\]|\[(.*?)\]", marker
-            )  # JAX's spelling
-            return ".".join(map("".join, keys)) or part.name
+        return state_entry_path(parent, int(str(part.name))) or part.name
     return part.name
 
 

@@ -4,7 +4,6 @@ Equinox flattens a module from its `__dict__` and unflattens into it, so JAX see
 the box and a field keeps its role through any transform.
 """
 
-import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +22,7 @@ from jarp_eqx._core._metadata import (
     is_hashable,
 )
 from jarp_eqx._core._paths import parts
+from jarp_eqx._internals import inference_mode_wants
 from jarp_eqx._text import short
 
 _raw_attribute = object.__getattribute__
@@ -112,8 +112,8 @@ def open_boxes_on_read(
             if MutableBox.in_use and MutableBox in map(type, state.values()):
                 _notice_changes(self, state)
             return state
-        if name == "inference":
-            refuse_hidden_flags(self)
+        if name == "inference" and (wanted := inference_mode_wants()) is not None:
+            _refuse_hidden_flags(self, wanted)
         value = own(self, name) if own else super(owner, self).__getattribute__(name)
         if type(value) is Box:
             return value.value
@@ -129,17 +129,12 @@ def open_boxes_on_read(
     owner.__getattribute__ = __getattribute__  # pyright: ignore[reportAttributeAccessIssue]
 
 
-def refuse_hidden_flags(module: eqx.Module) -> None:
-    """Raise if `inference_mode` is asking, and would leave a flag here as it was."""
-    frame, equinox = sys._getframe(1), eqx.nn.inference_mode
-    while frame and frame.f_code.co_name == "__getattribute__":
-        frame = frame.f_back
-    if frame is None or frame.f_globals is not equinox.__globals__:
-        return
-    while frame and frame.f_code is not equinox.__code__:
-        frame = frame.f_back
-    # It asks twice, and the second time the leaves are wrapped; metadata never is.
-    wanted = frame.f_locals["value"] if frame else True
+def _refuse_hidden_flags(module: eqx.Module, wanted: bool) -> None:
+    """Raise if `equinox.nn.inference_mode` would leave a flag here as it was.
+
+    It edits leaves, and cannot be made to edit anything else. But it asks every node
+    for its `inference`, which gives a marked module the chance to refuse.
+    """
     found = parts(module)
     for part in found:
         is_flag = part.name == "inference" and part.in_metadata

@@ -8,7 +8,6 @@ import collections
 import dataclasses
 import enum
 import functools
-import inspect
 import pkgutil
 import sys
 import types
@@ -18,6 +17,8 @@ from typing import Any, TypeVar, cast
 import equinox as eqx
 import jax
 import numpy as np
+
+from jarp_eqx._internals import is_generated
 
 _T = TypeVar("_T")
 
@@ -30,16 +31,6 @@ _IMMUTABLE = (
     *(str, int, float, complex, bytes, range, enum.Enum, np.dtype, type),
     *(types.MethodType, types.BuiltinFunctionType),
 )
-
-
-def is_generated(method: object) -> bool:
-    """Whether `dataclasses` wrote this method."""
-    code = (
-        getattr(inspect.unwrap(method), "__code__", None) if callable(method) else None
-    )
-    return isinstance(code, types.CodeType) and code.co_qualname.startswith(
-        "__create_fn"
-    )
 
 
 @functools.lru_cache(maxsize=1024)

@@ -22,6 +22,7 @@ from jarp_eqx._core._paths import (
     leaf_parts,
     shown,
 )
+from jarp_eqx._internals import ask_predicate
 from jarp_eqx._text import described, short
 
 
@@ -75,7 +76,7 @@ def is_predicate(select: object, tree: PyTree) -> bool:
 
 
 def accepts(predicate: Callable[[Any], object], leaf: PyTree) -> bool:
-    return _is_numeric(leaf) and _ask(predicate, leaf)
+    return _is_numeric(leaf) and ask_predicate(predicate, leaf)
 
 
 def _is_numeric(leaf: PyTree) -> bool:
@@ -180,32 +181,6 @@ def _as_mask(wanted: object, shape: tuple[int, ...], path: str) -> np.ndarray:
             f"not broadcast to its shape {shape}."
         ) from None
     return mask
-
-
-class _TracerWithHook(jax.Array):
-    """A tracer whose `__jax_array__` can be called, as Equinox's predicates expect.
-
-    JAX 0.12 sets that attribute to `None`. All else is the tracer's own.
-    """
-
-    def __init__(self, tracer: jax.core.Tracer) -> None:
-        object.__setattr__(self, "__jax_array__", lambda: tracer)
-
-    def __getattribute__(self, name: str) -> object:
-        hook = object.__getattribute__(self, "__jax_array__")
-        return hook if name == "__jax_array__" else getattr(hook(), name)
-
-
-def _ask(predicate: Callable[[Any], object], leaf: Any) -> bool:
-    try:
-        return bool(predicate(leaf))
-    except TypeError as error:
-        if (
-            type(error) is not TypeError
-            or getattr(leaf, "__jax_array__", ...) is not None
-        ):
-            raise
-    return bool(predicate(_TracerWithHook(leaf)))
 
 
 class EntryMask:

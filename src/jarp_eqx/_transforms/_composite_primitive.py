@@ -13,7 +13,7 @@ from jax.interpreters import ad, mlir
 from jaxtyping import Array
 
 from jarp_eqx._core._metadata import Box
-from jarp_eqx._internals import jit_is_disabled, trace_kind
+from jarp_eqx._internals import jit_is_disabled, transforms_values
 from jarp_eqx._transforms._errors import trace_apart
 
 _T = TypeVar("_T")
@@ -36,7 +36,7 @@ class _Composite(core.Primitive):
         params: dict[str, Any],
         /,
     ) -> Sequence[Array]:
-        if trace_kind(trace) in ("DynamicJaxprTrace", "EvalTrace", "Interpreter"):
+        if not transforms_values(trace):
             return super().bind_with_trace(trace, args, avals, params)
         # Any other transform gets the body, so that it acts just as on the function.
         with core.set_current_trace(trace):

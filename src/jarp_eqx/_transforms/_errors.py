@@ -13,7 +13,6 @@ from jaxtyping import Array
 
 from jarp_eqx._core._metadata import Box
 from jarp_eqx._core._paths import child_path, leaf_paths
-from jarp_eqx._internals import is_library
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _T = TypeVar("_T")
@@ -174,21 +173,3 @@ def trace_apart(
         lambda fn: jax.make_jaxpr(fn, return_shape=True)(*arrays), [fn]
     )
     return closed, rest
-
-
-def hide_our_frames(error: BaseException) -> None:
-    """Drop the libraries' frames that lead to the user's code, as JAX drops its own."""
-    if jax.config.jax_traceback_filtering == "off":  # pyright: ignore[reportAttributeAccessIssue]
-        return
-    entries, entry = [], error.__traceback__
-    while entry is not None:
-        entries.append(entry)
-        entry = entry.tb_next
-    shown, reached_user = None, False
-    for entry in reversed(entries):
-        reached_user |= not is_library(entry.tb_frame)
-        if not (reached_user and is_library(entry.tb_frame)):
-            shown = types.TracebackType(
-                shown, entry.tb_frame, entry.tb_lasti, entry.tb_lineno
-            )
-    error.__traceback__ = shown

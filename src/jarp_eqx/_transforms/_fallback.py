@@ -17,9 +17,9 @@ from jaxtyping import PyTree
 
 from jarp_eqx._core._arrays import flatten, to_host_array
 from jarp_eqx._core._metadata import detach
-from jarp_eqx._internals import user_frame
+from jarp_eqx._internals import hide_our_frames, user_frame
 from jarp_eqx._options import option
-from jarp_eqx._transforms._errors import hide_our_frames, name_of
+from jarp_eqx._transforms._errors import name_of
 from jarp_eqx._transforms._program import Program, note_fallback
 
 _T = TypeVar("_T")

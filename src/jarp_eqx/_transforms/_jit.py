@@ -30,12 +30,16 @@ from jarp_eqx._core._contexts import equations
 from jarp_eqx._core._guard import guard_for
 from jarp_eqx._core._metadata import Box, is_hashable
 from jarp_eqx._core._skeleton import Skeleton, roles_of, split
-from jarp_eqx._internals import is_compiling
+from jarp_eqx._internals import (
+    calls_the_host,
+    hide_our_frames,
+    is_compiling,
+    jit_inside,
+)
 from jarp_eqx._text import short
 from jarp_eqx._transforms._errors import (
     by_position,
     call_with_callbacks,
-    hide_our_frames,
     keyword_slots,
     leaves_by_path,
     name_of,
@@ -114,16 +118,17 @@ class EquinoxJit:
 
         jitted: Any = eqx.filter_jit(named(trace, name_of(fn)), **options)
         self.jitted, self.regroup = jitted, regroup
-        self._shortcut, self._is_quiet = None, jitted.filter_warning
+        donate = options.get("donate", "none")
+        self._shortcut, self._is_quiet = None, donate.startswith("all")
         if options.keys() <= {"donate"}:  # the others count only on an outermost jit
             first, rest = regroup(range(len(split(call)[0])))
-            donated = first * jitted.donate_first + rest * jitted.donate_rest
+            donated = first * (donate in ("all", "warn")) + rest * (donate != "none")
             flat = _refusing_callbacks(lambda *arrays: jitted(*regroup(arrays)))
             self._shortcut = jax.jit(
                 named(flat, name_of(fn)), inline=_INLINE, donate_argnums=donated
             )
         # JAX and Equinox keep each other's cache entries alive until this is called.
-        if clear := getattr(_jit_inside(jitted), "clear_cache", None):
+        if clear := getattr(jit_inside(jitted), "clear_cache", None):
             weakref.finalize(self, clear).atexit = False
         _follow_equinox_clear_caches()
 
@@ -145,17 +150,11 @@ def _refusing_callbacks(call: Callable[..., Output]) -> Callable[..., Output]:
         if not is_compiling():
             return call(*arrays)
         closed, result = trace_apart(call, arrays)
-        names = {equation.primitive.name for equation in equations(closed)}
-        if any("callback" in name or name == "debug_print" for name in names):
+        if any(calls_the_host(equation.primitive) for equation in equations(closed)):
             raise _NeedsEquinox
         return jax.extend.core.jaxpr_as_fun(closed)(*arrays), result
 
     return flat
-
-
-def _jit_inside(wrapper: object) -> object | None:
-    """The one private attribute that we read. Without it, memory is freed later."""
-    return getattr(wrapper, "_cached", None)
 
 
 _on_clear: "weakref.finalize[[], object] | None" = None
@@ -165,7 +164,7 @@ def _follow_equinox_clear_caches() -> None:
     """Drop our programs when `eqx.clear_caches` drops its jit of a function of ours."""
     global _on_clear
     if not (_on_clear and _on_clear.alive) and (
-        jit := _jit_inside(eqx.filter_jit(_forget_all))
+        jit := jit_inside(eqx.filter_jit(_forget_all))
     ):
         _on_clear = weakref.finalize(jit, _forget_all)
         _on_clear.atexit = False

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jaxtyping
 
+from jarp_eqx._internals import enclosing_locals
+
 # A resolved annotation. Python has no type for these.
 Hint: TypeAlias = Any
 
@@ -42,13 +44,7 @@ def enclosing_names(owner: Callable[..., object]) -> dict[str, object]:
     if "<locals>" not in qualname:
         return {}
     texts = [text for text in _unevaluated(owner).values() if isinstance(text, str)]
-    used = set(re.findall(r"\w+", " ".join(texts)))
-    found, frame = {}, inspect.currentframe()
-    while used and frame:
-        if qualname.startswith(f"{frame.f_code.co_qualname}.<locals>."):
-            found = {n: v for n, v in frame.f_locals.items() if n in used} | found
-        frame = frame.f_back
-    return found
+    return enclosing_locals(qualname, set(re.findall(r"\w+", " ".join(texts))))
 
 
 def _type_parameters(owner: object) -> dict[str, object]:

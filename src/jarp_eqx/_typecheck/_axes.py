@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 import jax
 import jaxtyping
 
+from jarp_eqx._internals import array_refusal
 from jarp_eqx._text import described
 from jarp_eqx._typecheck._annotations import Hint
 
@@ -157,7 +158,7 @@ class Axes:
         return ""
 
     def _refusal(self, hint: Hint, array: object) -> str:
-        reason: str = hint.__instancecheck_str__(array)
+        reason = array_refusal(hint, array)
         if "existing value" in reason and (setter := self._setter(hint, array)):
             return f"{reason}, set by {setter}"
         return reason.partition(", not any of")[0]  # a list of ten dtypes

@@ -22,7 +22,6 @@ class Interpreter(jax.core.Trace):
     """A trace with no tracers of its own, which hands each primitive to a handler.
 
     A `with` block has no function to trace, so this is its one way to see what runs.
-    `_tracing` knows the class by this name.
     """
 
     def __init__(self, handler: Handler, unseen: Unseen) -> None:

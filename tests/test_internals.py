@@ -1,0 +1,106 @@
+"""Lose each bet on a dependency, as a later release might make us lose it."""
+
+import ast
+import dataclasses
+import re
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import pytest
+from support import ROOT, run_python
+
+import jarp_eqx as jarp
+from jarp_eqx import _internals
+
+
+@pytest.fixture(autouse=True)
+def first_use():
+    probes = [x for x in vars(_internals).values() if hasattr(x, "cache_clear")]
+    for probe in probes:
+        probe.cache_clear()
+    yield
+    for probe in probes:
+        probe.cache_clear()
+
+
+def test_no_other_file_reads_frames_or_private_state():
+    fragile = (
+        r"_getframe|currentframe|walk_stack|f_back|f_locals|co_qualname|_cached|_trace"
+    )
+    found = {
+        path.name
+        for path in (ROOT / "src").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Attribute) and re.fullmatch(fragile, node.attr)
+    }
+    assert found == {"_internals.py", "_rules_primitive.py"}
+
+
+def test_cpython_renames_the_function_that_writes_dataclass_methods():
+    result = run_python("""
+        import dataclasses
+
+        def renamed(text, names, own):
+            exec(text.replace("__create_fn__", "_build"), names, own)
+            own["__create_fn__"] = own["_build"]
+
+        dataclasses.exec = renamed
+        import jarp_eqx as jarp
+
+        C = dataclasses.make_dataclass("C", ["x"], frozen=True)
+        print(C.__eq__.__code__.co_qualname, *jarp.tree.diff(C(1), C(1.0)))
+    """)
+    assert result.stdout == "_build.<locals>.__eq__ x: metadata differs, 1 vs 1.0\n"
+
+
+def test_cpython_names_generated_methods_as_written_ones(monkeypatch):
+    original = dataclasses.dataclass
+
+    def dataclass(cls):
+        method = original(cls).__eq__
+        method.__code__ = method.__code__.replace(co_qualname=f"{cls.__name__}.__eq__")
+        return cls
+
+    monkeypatch.setattr(dataclasses, "dataclass", dataclass)
+    with pytest.warns(RuntimeWarning, match=r"version of Python.*C\(1\.0\)"):
+        _internals.is_generated(dataclass)
+
+
+@pytest.fixture
+def renamed_traces():
+    names = {cls: cls.__name__ for cls in _internals._trace_classes()}
+    _internals._trace_classes.cache_clear()
+    for cls in names:
+        cls.__name__ = "Renamed"
+    yield
+    for cls, name in names.items():
+        cls.__name__ = name
+
+
+def test_jax_renames_its_traces(renamed_traces):
+    seen = []
+
+    def note(x):
+        seen.append((_internals.is_tracing(), _internals.is_staging()))
+        return x
+
+    for f in (note, jax.vmap(note), jax.jit(jax.vmap(note))):
+        f(jnp.ones(1))
+    assert seen == [(False, False), (True, False), (True, True)]
+
+
+def test_jax_hides_the_enclosing_traces(monkeypatch):
+    innermost = lambda: [_internals.current_trace()]  # noqa: E731
+    monkeypatch.setattr(_internals, "_active_traces", innermost)
+    with pytest.warns(RuntimeWarning, match="version of JAX"):
+        jarp.cond(True, jnp.sin, jnp.cos, 1.0)
+
+
+def test_equinox_looks_for_flags_in_another_way(monkeypatch):
+    class Gate(jarp.Module):
+        inference: bool = jarp.static()
+
+    monkeypatch.setattr(eqx.nn, "inference_mode", eval("lambda tree, value: tree", {}))
+    with pytest.warns(RuntimeWarning, match="inference_mode may skip"):
+        assert Gate(True).inference
