@@ -14,10 +14,12 @@ from jarp_eqx._classes._replace import copy_with
 from jarp_eqx._classes._storage import box
 from jarp_eqx._core._arrays import (
     NUMBERS,
+    can_lose,
     is_key,
     is_numeric,
     is_shaped,
     kind_rank,
+    lost_in_cast,
     refuse_masked,
 )
 from jarp_eqx._core._metadata import Box, same
@@ -103,7 +105,7 @@ class _Misfit(Exception):
     """One value cannot be loaded. The others are still tried, for one whole error."""
 
 
-def _cast(value: Any, dtype: np.dtype) -> Any:
+def _in_dtype(value: Any, dtype: np.dtype) -> Any:
     if value.dtype == dtype:
         return value
     if value.dtype == f"V{dtype.itemsize}" and dtype.kind == "V":
@@ -112,32 +114,23 @@ def _cast(value: Any, dtype: np.dtype) -> Any:
         value.dtype
     ) > max(kind_rank(dtype), 1):
         raise _Misfit(f"{value.dtype} is not cast to {dtype}")
-    with np.errstate(over="ignore"):
-        cast = value.astype(dtype)
-    if isinstance(cast, jax.core.Tracer):
-        return cast
-    xp = jnp if isinstance(value, jax.Array) else np
-    if jnp.issubdtype(dtype, jnp.inexact):
-        lost = xp.isinf(cast) > xp.isinf(value)
-    else:
-        zero = cast.dtype.type(0)
-        lost = (cast.astype(value.dtype) != value) | (
-            (cast < zero) != (value < value.dtype.type(0))
-        )
-    if lost.any():
+    is_known = not isinstance(value, jax.core.Tracer)
+    if is_known and can_lose(value.dtype, dtype) and lost_in_cast(value, dtype).any():
         raise _Misfit(f"a value does not fit {dtype}")
-    return cast
+    return value.astype(dtype)
 
 
 def _as_array(value: Any, like: Any) -> Any:
     """Give a stored array the dtype, the library and the sharding of `like`."""
     if isinstance(like, np.ndarray | np.generic):
-        array = np.array(_cast(np.asarray(value), like.dtype))
+        array = np.array(_in_dtype(np.asarray(value), like.dtype))
         return array if isinstance(like, np.ndarray) else array[()]
     if is_key(like):
-        array = jax.random.wrap_key_data(_cast(value, np.dtype("u4")), dtype=like.dtype)
+        array = jax.random.wrap_key_data(
+            _in_dtype(value, np.dtype("u4")), dtype=like.dtype
+        )
     else:
-        array = _cast(value, jax.dtypes.canonicalize_dtype(like.dtype))
+        array = _in_dtype(value, jax.dtypes.canonicalize_dtype(like.dtype))
     if isinstance(array, np.ndarray):
         array = array.copy()  # JAX may share the memory, which its owner may change
     if isinstance(like, jax.core.Tracer) or isinstance(array, jax.core.Tracer):

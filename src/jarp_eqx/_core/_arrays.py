@@ -1,6 +1,7 @@
 """What counts as data, and how arrays are cast, gathered, stacked and cut into rows."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeGuard, TypeVar
 
@@ -110,6 +111,73 @@ def kind_rank(dtype: np.dtype) -> int:
     return next((i for i, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind)), 5)
 
 
+def is_complex(dtype: np.dtype) -> bool:
+    return dtype.kind == "c"
+
+
+@functools.cache
+def is_integer(dtype: np.dtype) -> bool:
+    return jnp.issubdtype(dtype, jnp.integer)
+
+
+@functools.cache
+def _overflows_at(dtype: np.dtype) -> float:
+    """The least size that is not rounded down to the largest value of a float dtype."""
+    info = jnp.finfo(dtype)
+    return float(info.max) + 2.0 ** (math.frexp(float(info.max))[1] - info.nmant - 2)
+
+
+@functools.cache
+def can_lose(source: np.dtype, target: np.dtype) -> bool:
+    """Whether `lost_in_cast` could find anything, so that the values must be read."""
+    if source == target or source == np.bool_:
+        return False
+    if not jnp.issubdtype(target, jnp.inexact):
+        if not is_integer(source) or not is_integer(target):
+            return True
+        own, limits = jnp.iinfo(source), jnp.iinfo(target)
+        return own.min < limits.min or own.max > limits.max
+    if is_integer(source):
+        return jnp.iinfo(source).max > 2 ** (jnp.finfo(target).nmant + 1)
+    return float(jnp.finfo(source).max) >= _overflows_at(target)
+
+
+def lost_in_cast(x: AnyArray, target: np.dtype, *, may_round: bool = True) -> AnyArray:
+    """The one rule for which entries do not survive a cast.
+
+    An integer or a bool must hold the very value. A float may round it, unless it is
+    an integer and `may_round` is off, but must not overflow. This decides without the
+    cast, since a compiler may drop one to float and back.
+    """
+    xp: Any = jnp if isinstance(x, jax.Array) else np
+    if not can_lose(x.dtype, target):
+        return xp.zeros(x.shape, bool)
+    scalar = x.dtype.type
+    if is_complex(x.dtype):
+        return lost_in_cast(xp.real(x), target) | lost_in_cast(xp.imag(x), target)
+    if target == np.bool_:
+        return (x != scalar(0)) & (x != scalar(1))
+    if not is_integer(x.dtype):
+        if not is_integer(target):
+            return xp.isfinite(x) & (xp.abs(x) >= scalar(_overflows_at(target)))
+        x, limits = x.astype(float), jnp.iinfo(target)
+        return (x != xp.floor(x)) | (x < limits.min) | (x >= float(limits.max + 1))
+    own = jnp.iinfo(x.dtype)
+    if is_integer(target):
+        limits = jnp.iinfo(target)
+        low, high = max(own.min, limits.min), min(own.max, limits.max)
+        return (x < scalar(low)) | (x > scalar(high))
+    unsigned = np.dtype(f"uint{own.bits}")
+    size = xp.abs(x).astype(unsigned)
+    largest = math.ceil(min(_overflows_at(target), 2**own.bits)) - 1
+    too_large = size > unsigned.type(largest)
+    if may_round:
+        return too_large
+    lowest_bit = size ^ (size & (xp.maximum(size, 1) - 1))
+    too_fine = (size != 0) & (size >> (jnp.finfo(target).nmant + 1) >= lowest_bit)
+    return too_large | too_fine
+
+
 def x64_is_on() -> bool:
     return jax.config.jax_enable_x64  # pyright: ignore[reportAttributeAccessIssue]
 
@@ -174,17 +242,13 @@ def to_host_array(value: object, subject: str) -> np.ndarray:
             f"{subject}: expected numbers, got {short(value)}. Pass a number or a "
             "numeric array, or mark the field static() or auto()."
         )
-    with np.errstate(over="ignore"):
-        array = original.astype(jax.dtypes.canonicalize_dtype(original.dtype))
-    if array.dtype != original.dtype:
-        is_integer = array.dtype.kind in "iu"
-        lost = array != original if is_integer else np.isinf(array) > np.isinf(original)
-        if lost.any():
-            raise ValueError(
-                f"{subject}: {original[lost].flat[0]} does not fit {array.dtype}. "
-                "Enable 64-bit types with jax.config.update('jax_enable_x64', True)."
-            )
-    return array
+    dtype = jax.dtypes.canonicalize_dtype(original.dtype)
+    if dtype != original.dtype and (lost := lost_in_cast(original, dtype)).any():
+        raise ValueError(
+            f"{subject}: {original[lost].flat[0]} does not fit {dtype}. "
+            "Enable 64-bit types with jax.config.update('jax_enable_x64', True)."
+        )
+    return original.astype(dtype)
 
 
 def from_numpy(leaf: PyTree, subject: str = "a NumPy array") -> PyTree:

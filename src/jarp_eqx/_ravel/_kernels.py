@@ -22,9 +22,13 @@ from jax.typing import ArrayLike
 
 from jarp_eqx._core._arrays import (
     AnyArray,
+    can_lose,
+    is_complex,
+    is_integer,
     is_numeric,
     is_too_wide,
     kind_rank,
+    lost_in_cast,
     replicated,
     to_host_array,
     x64_is_on,
@@ -33,15 +37,6 @@ from jarp_eqx._text import described
 
 Shape = tuple[int, ...]
 Vector = ArrayLike | Sequence[float]  # with any batch axes in front
-
-
-def is_complex(dtype: np.dtype) -> bool:
-    return dtype.kind == "c"
-
-
-@functools.cache
-def is_integer(dtype: np.dtype) -> bool:
-    return jnp.issubdtype(dtype, jnp.integer)
 
 
 def promote(dtypes: Iterable[np.dtype], split_complex: bool) -> np.dtype:
@@ -145,37 +140,6 @@ def host_target(arrays: Sequence[object], num_leaves: int) -> tuple[bool, Any]:
 _Joined = tuple[AnyArray, AnyArray | None]
 
 
-@functools.cache
-def _can_lose(source: np.dtype, target: np.dtype) -> bool:
-    if not is_integer(source):  # a float may be rounded, but must not overflow
-        are_inexact = min(kind_rank(source), kind_rank(target)) > 1
-        return are_inexact and float(jnp.finfo(source).max) > float(
-            jnp.finfo(target).max
-        )
-    own = jnp.iinfo(source)
-    if is_integer(target):
-        return own.min < jnp.iinfo(target).min or own.max > jnp.iinfo(target).max
-    return own.max > 2 ** (jnp.finfo(target).nmant + 1)
-
-
-def _loses(xp: ModuleType, x: AnyArray, target: np.dtype) -> AnyArray:
-    """Decide without the cast: a compiler may drop one to float and back."""
-    if not is_integer(x.dtype):
-        largest = jnp.finfo(x.dtype).dtype.type(jnp.finfo(target).max)
-        return (xp.isfinite(x) & (xp.abs(x) > largest)).any()
-    own = jnp.iinfo(x.dtype)
-    if is_integer(target):
-        limits = jnp.iinfo(target)
-        low, high = max(own.min, limits.min), min(own.max, limits.max)
-        return ((x < x.dtype.type(low)) | (x > x.dtype.type(high))).any()
-    limits, unsigned = jnp.finfo(target), np.dtype(f"uint{own.bits}")
-    magnitude = xp.abs(x).astype(unsigned)
-    lowest_bit = magnitude & (~magnitude + 1)
-    too_fine = (magnitude != 0) & (magnitude >> (limits.nmant + 1) >= lowest_bit)
-    too_large = magnitude > unsigned.type(min(int(limits.max), 2**own.bits - 1))
-    return (too_fine | too_large).any()
-
-
 class _WrongKind(Exception):
     """The leaf at this index has a dtype of too high a rank."""
 
@@ -193,8 +157,8 @@ def _concatenate(
         if is_split:
             leaf = xp.stack([xp.real(leaf), xp.imag(leaf)], axis=-1)
         piece = leaf.reshape((*batch, size))
-        if _can_lose(piece.dtype, plan.dtype):
-            losses.append(_loses(xp, piece, plan.dtype))
+        if can_lose(piece.dtype, plan.dtype):
+            losses.append(lost_in_cast(piece, plan.dtype, may_round=False).any())
         pieces.append(piece.astype(plan.dtype))
     if not pieces:
         return xp.zeros((*batch, 0), plan.dtype), None
@@ -282,7 +246,7 @@ def join_leaves(
         "cannot hold exactly. Leave the leaf out, as with "
         "select=eqx.is_inexact_array, or give the other leaves a wider dtype."
         for index, leaf in enumerate(leaves)
-        if _can_lose(leaf.dtype, plan.dtype)
+        if can_lose(leaf.dtype, plan.dtype)
     ]
     if is_traced:
         return eqx.branched_error_if(flat, losses.any(), losses.argmax(), messages)

@@ -16,7 +16,13 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from jarp_eqx._core._arrays import is_number_list, is_numeric, refuse_masked, x64_is_on
+from jarp_eqx._core._arrays import (
+    is_complex,
+    is_number_list,
+    is_numeric,
+    refuse_masked,
+    x64_is_on,
+)
 from jarp_eqx._core._diff import Difference, differences
 from jarp_eqx._core._guard import Guard, guard_for
 from jarp_eqx._core._metadata import same
@@ -30,7 +36,6 @@ from jarp_eqx._ravel._kernels import (
     Shape,
     Vector,
     from_host,
-    is_complex,
     is_on_device,
     join_leaves,
     plan_for,

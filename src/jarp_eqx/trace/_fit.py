@@ -17,6 +17,7 @@ from jarp_eqx._core._arrays import (
     is_key,
     is_numeric,
     is_shaped,
+    lost_in_cast,
 )
 from jarp_eqx._core._diff import differences
 from jarp_eqx._core._partition import key_paths, partition_with
@@ -73,7 +74,7 @@ class Replacement:
         arrays = []
         positions = compress(range(len(types)), is_array)
         for index, like in zip(positions, site.types, strict=True):
-            array = _cast(self._leaves[index], like, types[index])
+            array = _in_dtype_of(self._leaves[index], like, types[index])
             if array is None:
                 keys = key_paths(site.skeleton.treedef)[index]
                 raise TypeError(
@@ -105,7 +106,7 @@ def _detached(array: Array) -> Array | np.ndarray:
         return np.array(unwrap_key(array))
 
 
-def _cast(
+def _in_dtype_of(
     leaf: Array | np.ndarray, like: jax.ShapeDtypeStruct, given: jax.ShapeDtypeStruct
 ) -> Array | np.ndarray | None:
     """Give a leaf the dtype of the checkpoint, or `None` if its value would change."""
@@ -117,6 +118,8 @@ def _cast(
     if isinstance(leaf, jax.core.Tracer):
         fits = may_round or np.can_cast(leaf.dtype, like.dtype)
         return leaf.astype(like.dtype) if fits else None
+    array = np.asarray(leaf)
+    if not may_round and lost_in_cast(array, like.dtype).any():
+        return None
     with np.errstate(all="ignore"):
-        cast = np.asarray(leaf).astype(like.dtype)
-    return cast if may_round or (cast == np.asarray(leaf)).all() else None
+        return array.astype(like.dtype)
