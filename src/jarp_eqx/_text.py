@@ -4,8 +4,9 @@ import dataclasses
 import functools
 import html
 import inspect
+import itertools
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -55,6 +56,11 @@ def number(value: object) -> str:
     return f"{plain:.6g}" if isinstance(plain, float | complex) else str(plain)
 
 
+def entry_name(path: str, index: Sequence[object]) -> str:
+    """One entry of an array: `w[0,1]`."""
+    return f"{path}[{','.join(map(str, index))}]" if index else path
+
+
 def described(value: Any) -> str:
     """A value with its shape or its type, for errors."""
     shape = value.shape if hasattr(type(value), "shape") else None
@@ -62,8 +68,6 @@ def described(value: Any) -> str:
     library = "NumPy " if isinstance(value, np.ndarray | np.generic) else ""
     return f"{library}{short(value)} ({detail})"
 
-
-MAX_ROWS = 50
 
 # No colour is set, so that the table reads in light and dark themes alike.
 _CELL = "padding:0.15em 0.75em;white-space:pre;border:0;background:none"
@@ -74,15 +78,24 @@ def _one_line(text: str) -> str:
     return text if text.isprintable() else repr(text)[1:-1]
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
 class Table:
-    """Rows of text, whose last `num_numeric` columns hold numbers."""
+    """Rows that print as aligned text, and as HTML in a notebook.
 
-    header: Sequence[str]
-    rows: Sequence[Sequence[str]]
-    total_rows: int
-    summary: str = ""
-    num_numeric: int = 1
+    Only the first `limit` rows are read. The last `num_numeric` columns hold numbers.
+    """
+
+    def __init__(
+        self,
+        header: Sequence[str],
+        rows: Iterable[Sequence[object]],
+        total_rows: int,
+        summary: str = "",
+        num_numeric: int = 1,
+        limit: int = 50,
+    ) -> None:
+        self.header, self.total_rows = header, total_rows
+        self.summary, self.num_numeric = summary, num_numeric
+        self.rows = [tuple(map(number, row)) for row in itertools.islice(rows, limit)]
 
     def _footer(self) -> list[str]:
         rest = self.total_rows - len(self.rows)

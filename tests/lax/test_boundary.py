@@ -32,7 +32,7 @@ def keep(fn):
         (lambda f: lax.switch(True, [f], X), "index"),
         (lambda f: lax.switch(0, [], X), "branches"),
         (lambda f: lax.switch(0, f, X), "branches"),
-        (lambda f: lax.switch(0, [f] * 99 + [1], X), r"branches\[99\]"),
+        (lambda f: lax.switch(0, [f] * 99 + [1], X), r"branches\.99"),
         (lambda f: lax.while_loop(f, keep, X), "cond_fun"),
         (lambda f: lax.while_loop(f, None, X), "body_fun"),
         (lambda f: lax.fori_loop(0.0, 1, f, X), "lower"),

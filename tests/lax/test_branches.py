@@ -55,8 +55,8 @@ def test_many_conditions_need_few_compilations():
     [
         ([], ValueError, "at least one"),
         (jnp.zeros((0, 2), bool), ValueError, "at least one"),
-        ([True] * 99 + [1], TypeCheckError, r"conditions\[99\]"),
-        ([jnp.ones(2)], TypeCheckError, r"conditions\[0\]"),
+        ([True] * 99 + [1], TypeCheckError, r"conditions\.99"),
+        ([jnp.ones(2)], TypeCheckError, r"conditions\.0"),
         (jnp.ones(2), TypeCheckError, "boolean array"),
         (True, TypeCheckError, "list of conditions"),
         ([np.ones(2, bool), np.ones(3, bool)], ValueError, r"shapes \(2,\), \(3,\)"),

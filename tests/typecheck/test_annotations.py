@@ -36,7 +36,7 @@ def test_an_unknown_name_leaves_the_rest_of_its_annotation_checked():
     def f(x: tuple[Decimal, int] | None): ...
 
     f(("anything", 1))
-    with pytest.raises(TypeCheckError, match=r"x\[1\]: expected int"):
+    with pytest.raises(TypeCheckError, match=r"x\.1: expected int"):
         f(("anything", "b"))
 
 

@@ -60,6 +60,6 @@ def test_no_internal_name_is_shown():
         message(int, jarp.ravel(layer)),
         message(tuple[PyTree[Any, " T"], int], (layer, "a")),
     ]
-    assert "x[1]: expected int" in texts[-1]
+    assert "x.1: expected int" in texts[-1]
     for name in ("Hole", "Missing", "Box"):
         assert [text for text in texts if name in text] == []

@@ -175,10 +175,10 @@ def test_type_statements():
         v: ints
 
     for _ in range(50):
-        with pytest.raises(TypeCheckError, match=r"Holder\.v\[1\]: expected int"):
+        with pytest.raises(TypeCheckError, match=r"Holder\.v\.1: expected int"):
             Holder([1, "a"])
     checker(names["Tree"][int])([1, [2, [3, []]]])
-    with pytest.raises(TypeCheckError, match=r"x\[1\]\[1\]\[1\]"):
+    with pytest.raises(TypeCheckError, match=r"x\.1\.1\.1"):
         checker(names["Tree"][int])([1, [2, [3, "a"]]])
     assert accepts(names["U"], "anything")
 

@@ -70,8 +70,8 @@ def test_self_and_the_result():
         (Bar | None, lambda r: r, ""),
         (Bar | str, lambda r: r, ""),
         (eqx.Module, lambda r: r, ""),
-        (list[Bar], lambda r: [rod(2), r], r"\[1\]"),
-        (PyTree[Bar], lambda r: {"a": r}, r"\['a'\]"),
+        (list[Bar], lambda r: [rod(2), r], r"\.1"),
+        (PyTree[Bar], lambda r: {"a": r}, r"\.a"),
     ],
 )
 def test_modules_in_unions_and_containers(hint, wrap, path):

@@ -82,15 +82,15 @@ def test_an_annotation_that_cannot_be_resolved_is_skipped_alone():
 @pytest.mark.parametrize(
     ("hint", "value", "path"),
     [
-        (list[int], [*range(500), "x"], r"\[500\]"),
-        (typing.List[int], [0, "x"], r"\[1\]"),  # noqa: UP006
-        (Sequence[Float[Array, " n"]], [jnp.ones(2)] * 50 + [jnp.ones(3)], r"\[50\]"),
-        (dict[str, tuple[int, ...]], {"a": (1,), "b": (1, None)}, r"\['b'\]\[1\]"),
-        (list[int] | None, [1, 2.5], r"\[1\]"),
+        (list[int], [*range(500), "x"], r"\.500"),
+        (typing.List[int], [0, "x"], r"\.1"),  # noqa: UP006
+        (Sequence[Float[Array, " n"]], [jnp.ones(2)] * 50 + [jnp.ones(3)], r"\.50"),
+        (dict[str, tuple[int, ...]], {"a": (1,), "b": (1, None)}, r"\.b\.1"),
+        (list[int] | None, [1, 2.5], r"\.1"),
         (tuple[int, str], (1, "a", 2), ":"),
         (Literal["a"], "b", ":"),
         (Int[Array, ""], jnp.ones(()), ":"),
-        (PyTree[Float[Array, " n"]], (jnp.ones(1), jnp.ones(2)), r"\[1\]"),
+        (PyTree[Float[Array, " n"]], (jnp.ones(1), jnp.ones(2)), r"\.1"),
     ],
 )
 def test_every_item_of_a_container_is_checked(hint, value, path):
@@ -115,7 +115,7 @@ def test_variadic_arguments_methods_and_coroutines():
 
     assert Tool.add(1, 2, a="b") == 3
     assert asyncio.run(Tool().later(1)) == 1
-    with pytest.raises(TypeCheckError, match=r"terms\[1\]"):
+    with pytest.raises(TypeCheckError, match=r"terms\.1"):
         Tool.add(1, "2")
     with pytest.raises(TypeCheckError, match="argument a"):
         Tool.add(a=1)
@@ -266,7 +266,7 @@ def test_unpacked_variadic_arguments():
         return cells
 
     assert row(1, "a", "b") == (1, "a", "b")
-    with pytest.raises(TypeCheckError, match=r"cells\[2\]: expected str"):
+    with pytest.raises(TypeCheckError, match=r"cells\.2: expected str"):
         row(1, "a", 2)
 
 

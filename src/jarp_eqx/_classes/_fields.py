@@ -16,7 +16,7 @@ from jarp_eqx._core._arrays import flatten, is_data, is_number_list, to_host_arr
 from jarp_eqx._core._bounds import Bounds, BoundsLike
 from jarp_eqx._core._metadata import detach
 from jarp_eqx._core._partition import flatten_in_order
-from jarp_eqx._core._paths import Declared, Role, child_path, path_text
+from jarp_eqx._core._paths import Declared, Role, below
 from jarp_eqx._typecheck import wants_floats
 
 
@@ -61,11 +61,7 @@ def _to_arrays(value: PyTree, subject: str, wants_floats: Callable[[], bool]) ->
     flatten(value)  # refuses a cycle
     # optree, unlike `jax.tree.map`, keeps the order of dicts.
     return flatten_in_order(value, is_number_list).spec.unflatten(
-        _to_array(
-            leaf,
-            child_path(subject, path_text(keys)) if keys else subject,
-            wants_floats,
-        )
+        _to_array(leaf, below(subject, keys), wants_floats)
         for keys, leaf in jax.tree.leaves_with_path(value, is_number_list)
     )
 

@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 
 from jarp_eqx._core._arrays import abstract, flatten, is_shaped
 from jarp_eqx._core._metadata import Box
-from jarp_eqx._core._paths import Patterns, parts, with_changes
+from jarp_eqx._core._paths import Patterns, always, parts, with_changes
 from jarp_eqx._internals import warn
 from jarp_eqx._text import described, short
 from jarp_eqx._typecheck import Mismatch, checks_are_on, fields_of, on_tracers
@@ -203,7 +203,7 @@ def _change_parts(tree: _T, rules: list[tuple[str, object]]) -> _T:
 
     def apply(tree: PyTree, path: str, after: int) -> PyTree:
         """Apply the rules that come `after` the one that put this tree in place."""
-        found, new = parts(tree, path), {}
+        found, new = parts(tree, path, opens=always), {}
         winners: list[int | None] = []  # for each part, the rule that removes it
         for index, part in enumerate(found):
             seen.append(part.path)

@@ -25,6 +25,7 @@ from jarp_eqx._core._arrays import (
 from jarp_eqx._core._metadata import Box, same
 from jarp_eqx._core._paths import (
     Part,
+    always,
     child_path,
     marked_fields,
     parts,
@@ -97,7 +98,7 @@ def state_dict(tree: PyTree, /) -> dict[str, Any]:
         >>> jarp.state_dict({"head": Head([1.0], 2)})
         {'head.weight': Array([1.], dtype=float32), 'head.heads': array(2)}
     """
-    found = parts(tree)
+    found = parts(tree, opens=always)
     return {k: _stored_form(k, found[i].value) for k, i in _saved(found).items()}
 
 
@@ -214,7 +215,7 @@ def load_state_dict(like: _T, state: Mapping[str, Any], *, strict: bool = True) 
             f"load_state_dict(like, state) needs a dict of arrays by path for `state`, "
             f"got {described(state)}."
         )
-    found = parts(like)
+    found = parts(like, opens=always)
     saved, new, problems = _saved(found), {}, []
     for key, index in saved.items():
         part = found[index]

@@ -21,7 +21,7 @@ from jarp_eqx._core._metadata import (
     fingerprint,
     is_hashable,
 )
-from jarp_eqx._core._paths import parts
+from jarp_eqx._core._paths import always, parts
 from jarp_eqx._internals import inference_mode_wants
 from jarp_eqx._text import short
 
@@ -135,7 +135,7 @@ def _refuse_hidden_flags(module: eqx.Module, wanted: bool) -> None:
     It edits leaves, and cannot be made to edit anything else. But it asks every node
     for its `inference`, which gives a marked module the chance to refuse.
     """
-    found = parts(module)
+    found = parts(module, opens=always)
     for part in found:
         is_flag = part.name == "inference" and part.in_metadata
         is_flag &= type(part.value) is bool and not isinstance(

@@ -18,7 +18,7 @@ from jarp_eqx._core._arrays import (
     kind_rank,
     refuse_masked,
 )
-from jarp_eqx._text import described, short
+from jarp_eqx._text import described, entry_name, short
 
 _Side: TypeAlias = ArrayLike | list[float] | None
 BoundsLike: TypeAlias = tuple[_Side, _Side]
@@ -106,10 +106,9 @@ class Bounds:
         lower, upper = (
             np.broadcast_to(x, array.shape)[index] for x in (bounds.lower, bounds.upper)
         )
-        entry = f"[{','.join(map(str, index))}]" if index else ""
         raise ValueError(
-            f"{subject}{entry} is {found!s}, which is outside its bounds "
-            f"[{lower!s}, {upper!s}]. Pass a value inside them, or widen them."
+            f"{entry_name(subject, index)} is {found!s}, which is outside its "
+            f"bounds [{lower!s}, {upper!s}]. Pass a value inside them, or widen them."
         )
 
 

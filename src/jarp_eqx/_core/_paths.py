@@ -74,12 +74,13 @@ def child_path(path: str, name: object) -> str:
     return f"{path}.{name}" if path else str(name)
 
 
+def below(path: str, keys: jtu.KeyPath) -> str:
+    """The path of what lies at one of JAX's key paths below `path`."""
+    return child_path(path, path_text(keys)) if keys else path
+
+
 def shown(path: str) -> str:
     return path or "<root>"
-
-
-def leaf_paths(tree: PyTree) -> list[str]:
-    return [path_text(keys) for keys, _ in jtu.tree_leaves_with_path(tree)]
 
 
 def children(node: PyTree) -> dict[Hashable, PyTree] | None:
@@ -96,11 +97,13 @@ def children(node: PyTree) -> dict[Hashable, PyTree] | None:
             else state[name]
             for name, is_static in module_fields(type(node)).items()
         }
-    pairs, data = jtu.flatten_one_level_with_keys(node)
+    keyed, data = jtu.flatten_one_level_with_keys(node)
+    pairs = list(keyed)
     found: dict[Hashable, PyTree] = {path_text((key,)): child for key, child in pairs}
-    if len(found) < len(list(pairs)) and isinstance(node, tuple):
+    if len(found) < len(pairs):
         # JAX 0.10 gives all of a named tuple's fields the first one's key.
-        found = dict(zip(getattr(node, "_fields", range(len(node))), node, strict=True))
+        names = getattr(node, "_fields", range(len(pairs)))
+        found = {name: child for name, (_, child) in zip(names, pairs, strict=True)}
     if dataclasses.is_dataclass(node):
         names = [field.name for field in dataclasses.fields(node)]
         if found.keys() <= set(names):
@@ -119,18 +122,6 @@ def children(node: PyTree) -> dict[Hashable, PyTree] | None:
     return found
 
 
-def leaves_and_static_values(tree: PyTree) -> Iterator[tuple[str, Any]]:
-    """Yield each leaf and each `StaticValue`, with its path."""
-    flatten(tree)  # refuses a cycle
-    pending = [("", tree)]
-    while pending:
-        path, node = pending.pop()
-        if (inside := children(node)) is None:
-            yield path, node
-        else:
-            pending += [(child_path(path, k), v) for k, v in reversed(inside.items())]
-
-
 _UNORDERED = (dict, collections.defaultdict)
 
 ChangeModule = Callable[[eqx.Module, dict[str, Any]], eqx.Module]
@@ -145,7 +136,7 @@ class Part(NamedTuple):
     depth: int
     name: Hashable  # what its parent calls it
     declared: Declared | None  # if it is a marked field
-    is_node: bool
+    is_node: bool  # what it holds follows it in the list
     in_metadata: bool  # JAX does not see it, since a static field holds it
 
     @property
@@ -154,41 +145,55 @@ class Part(NamedTuple):
         return not (self.is_node or self.in_metadata)
 
 
-def parts(tree: PyTree, path: str = "") -> list[Part]:
-    """List each node before what it holds, with the leaves in JAX's order."""
+def parts(
+    tree: PyTree,
+    path: str = "",
+    *,
+    opens: Callable[[str, PyTree], bool] = lambda path, node: False,
+    as_written: bool = False,
+) -> list[Part]:
+    """The one walk over a tree: each node, and then what it holds.
+
+    Args:
+        tree: Any PyTree.
+        path: The path of the tree itself.
+        opens: Whether to look inside a node that is metadata, which may be huge.
+        as_written: Whether dicts keep their order, and a registered class shows its
+            `OWN_DATA`. Otherwise the leaves come in JAX's order.
+    """
     flatten(tree)  # refuses a cycle
     found: list[Part] = []
     pending: list[tuple[Any, ...]] = [(path, tree, -1, 0, "", None, False)]
     while pending:
         path, node, parent, depth, name, declared, in_metadata = pending.pop()
-        inside = children(node)
+        inside = None if in_metadata and not opens(path, node) else children(node)
         is_node = inside is not None
         found.append(
             Part(path, node, parent, depth, name, declared, is_node, in_metadata)
         )
-        if inside:
-            marked = declared_by(type(node))
-            is_sorted = type(node) in _UNORDERED and not in_metadata
-            pending += [
-                (
-                    *(
-                        child_path(path, key),
-                        unwrap(inside[key]),
-                        len(found) - 1,
-                        depth + 1,
-                        key,
-                    ),
-                    marked.get(key),  # pyright: ignore[reportArgumentType]
-                    in_metadata or type(inside[key]) is StaticValue,
-                )
-                for key in reversed(sorted(inside) if is_sorted else inside)  # pyright: ignore[reportArgumentType]
-                if key is not OWN_DATA
-            ]
+        if not inside:
+            continue
+        marked: Mapping[Any, Declared] = declared_by(type(node))
+        keys: list[Any] = [key for key in inside if as_written or key is not OWN_DATA]
+        if type(node) in _UNORDERED and not (in_metadata or as_written):
+            keys.sort()
+        for key in reversed(keys):
+            child, place = inside[key], (len(found) - 1, depth + 1, key)
+            role = marked.get(key), in_metadata or type(child) is StaticValue
+            pending.append((child_path(path, key), unwrap(child), *place, *role))
     return found
+
+
+def always(path: str, node: PyTree) -> bool:
+    return True
 
 
 def leaf_parts(found: Iterable[Part]) -> list[Part]:
     return [part for part in found if part.is_leaf]
+
+
+def leaf_paths(tree: PyTree) -> list[str]:
+    return [part.path for part in parts(tree) if part.is_leaf]
 
 
 def marked_fields(found: Sequence[Part], part: Part) -> Iterator[tuple[Part, Declared]]:

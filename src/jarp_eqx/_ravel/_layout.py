@@ -41,7 +41,7 @@ from jarp_eqx._ravel._kernels import (
     plan_for,
     promote,
 )
-from jarp_eqx._text import MAX_ROWS, Table, described, number, short
+from jarp_eqx._text import Table, described, entry_name, short
 
 _T = TypeVar("_T")
 
@@ -362,11 +362,11 @@ def entry_names(layout: Layout) -> Iterator[str]:
         if entries := layout.entries.get(leaf):
             indices = zip(*np.unravel_index(entries.indices, shape), strict=True)
         for index in indices:
-            name = f"{path}[{','.join(map(str, index))}]" if shape else path
+            name = entry_name(path, index)
             yield from (f"{name}.real", f"{name}.imag") if is_split else (name,)
 
 
-def entry_name(layout: Layout, position: int) -> str:
+def name_at(layout: Layout, position: int) -> str:
     return shown(next(itertools.islice(entry_names(layout), position, None)))
 
 
@@ -375,17 +375,15 @@ def leaf_table(layout: Layout) -> Table:
     rows = zip(layout.paths, plan.dtypes, layout.shapes, plan.slices, strict=True)
     return Table(
         header=("path", "dtype", "shape", "slice"),
-        rows=[
+        rows=(
             (
                 shown(path),
-                str(dtype),
-                f"part of {shape}" if leaf in layout.entries else str(shape),
+                dtype,
+                f"part of {shape}" if leaf in layout.entries else shape,
                 f"{part.start}:{part.stop}",
             )
-            for leaf, (path, dtype, shape, part) in enumerate(
-                itertools.islice(rows, MAX_ROWS)
-            )
-        ],
+            for leaf, (path, dtype, shape, part) in enumerate(rows)
+        ),
         total_rows=len(plan.shapes),
         summary=f"Structure: {plan.size:,} {plan.dtype} entries; "
         f"arrays left out: {layout.selected.count(False):,}",
@@ -400,11 +398,12 @@ def entry_table(layout: Layout, columns: Mapping[str, Vector]) -> Table:
                 f"The column {name!r} needs one value for each of the {size} entries, "
                 f"got {described(column)}. For a tree, pass structure.ravel(tree)."
             )
-        cells.append(map(number, np.asarray(column)))
+        cells.append(np.asarray(column))
     rows = zip(map(shown, entry_names(layout)), *cells, strict=True)
     return Table(
         header=("name", *columns),
-        rows=list(itertools.islice(rows, _MAX_ENTRY_ROWS)),
+        rows=rows,
         total_rows=size,
         num_numeric=len(columns),
+        limit=_MAX_ENTRY_ROWS,
     )

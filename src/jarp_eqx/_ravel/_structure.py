@@ -28,6 +28,7 @@ from jarp_eqx._core._bounds import BoundsLike, constrain, log_det, unconstrain
 from jarp_eqx._core._partition import Flat, flatten_in_order, partition_flat
 from jarp_eqx._core._paths import (
     Part,
+    always,
     fixes_or_bounds,
     leaf_parts,
     leaf_paths,
@@ -58,10 +59,10 @@ from jarp_eqx._ravel._layout import (
     MISMATCH,
     Layout,
     broadcast,
-    entry_name,
     entry_names,
     entry_table,
     leaf_table,
+    name_at,
 )
 from jarp_eqx._ravel._stored import (
     LeftOut,
@@ -287,7 +288,7 @@ class Structure(Generic[_T]):
         if not isinstance(x, jax.core.Tracer):
             limits.require_inside(
                 gathered(x).astype(vector.dtype),
-                lambda position: entry_name(self._layout, position),
+                lambda position: name_at(self._layout, position),
             )
         return unconstrain(vector, limits.lower, limits.upper)
 
@@ -467,7 +468,7 @@ def _parts_and_choices(
     """
     is_marked = has_bounds or any(map(fixes_or_bounds, flat.node_types))
     if is_marked or not is_predicate(select, tree):
-        found = parts(tree)
+        found = parts(tree, opens=always)
         return found, select_leaves(found, select)
     if select is eqx.is_array:
         return [], []

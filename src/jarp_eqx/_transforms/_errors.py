@@ -12,7 +12,7 @@ from jax.extend.core import Jaxpr
 from jaxtyping import Array
 
 from jarp_eqx._core._metadata import Box
-from jarp_eqx._core._paths import child_path, leaf_paths
+from jarp_eqx._core._paths import leaf_parts, parts
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _T = TypeVar("_T")
@@ -98,9 +98,9 @@ def leaves_by_path(
     values = [fn, *args, *map(kwargs.get, sorted(kwargs))]
     # A bound method of a module holds that module, which its code calls `self`.
     return [
-        (child_path(name, path).replace(".__self__", "").rstrip("."), leaf)
+        (part.path.replace(".__self__", ""), part.value)
         for name, value in zip(names, values, strict=True)
-        for path, leaf in zip(leaf_paths(value), jax.tree.leaves(value), strict=True)
+        for part in leaf_parts(parts(value, name))
     ]
 
 

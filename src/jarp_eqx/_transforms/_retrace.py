@@ -7,11 +7,9 @@ import logging
 import weakref
 from collections.abc import Hashable
 
-from jaxtyping import PyTree
-
 from jarp_eqx._core._arrays import abstract, is_shaped
 from jarp_eqx._core._metadata import fingerprint, same
-from jarp_eqx._core._paths import child_path, children, unwrap
+from jarp_eqx._core._paths import always, parts
 from jarp_eqx._core._skeleton import anchors
 from jarp_eqx._options import option
 from jarp_eqx._text import short
@@ -49,21 +47,16 @@ def outline(call: Call) -> Outline:
     """Record what a trace depends on, and keep no array or function of the call."""
     fn, args, kwargs = call
     found: Outline = {}
-
-    def visit(path: str, node: PyTree) -> None:
-        if (inside := children(node)) is not None:
-            found[path] = type(node)
-            for name, child in inside.items():
-                visit(child_path(path, name), unwrap(child))
-        elif is_shaped(node):
-            found[path] = abstract(node)
-        elif watched := anchors(node):
-            found[path] = _names_only.setdefault(watched[-1], _NameOnly(node))
-        else:
-            found[path] = node
-
-    for name, value in {"<function>": fn, **by_name(fn, args, kwargs)}.items():
-        visit(name, value)
+    for name, argument in {"<function>": fn, **by_name(fn, args, kwargs)}.items():
+        for part in parts(argument, name, opens=always, as_written=True):
+            value = part.value
+            if part.is_node:
+                value = type(value)
+            elif is_shaped(value):
+                value = abstract(value)
+            elif watched := anchors(value):
+                value = _names_only.setdefault(watched[-1], _NameOnly(value))
+            found[part.path] = value
     return found
 
 

@@ -20,6 +20,7 @@ import equinox as eqx
 import jax
 import jaxtyping
 
+from jarp_eqx._core._paths import below
 from jarp_eqx._typecheck._annotations import Hint, Namespace, annotations_of
 from jarp_eqx._typecheck._axes import Axes, Mismatch, Walk, hint_text
 from jarp_eqx._typecheck._modules import Fields, Leading, batch_walk, module_walk
@@ -101,7 +102,7 @@ def _container_walk(hint: Hint, items: Callable[[Any], _Items | None]) -> Walk:
         if found is None:
             return Mismatch(path, hint, value)
         for walk_item, item, key in found:
-            if mismatch := walk_item(item, f"{path}[{key!r}]", axes):
+            if mismatch := walk_item(item, f"{path}.{key}", axes):
                 return mismatch
         return None
 
@@ -146,7 +147,7 @@ def tuple_walk(hint: Hint, parts: Sequence[Walk], repeated: int | None) -> Walk:
 def leaves_walk(leaf: Walk, is_leaf: Callable[[object], bool]) -> Walk:
     def walk(value: object, path: str, axes: Axes) -> Mismatch | None:
         for keys, x in jax.tree.leaves_with_path(value, is_leaf):
-            if mismatch := leaf(x, path + jax.tree_util.keystr(keys), axes):
+            if mismatch := leaf(x, below(path, keys), axes):
                 return mismatch
         return None
 

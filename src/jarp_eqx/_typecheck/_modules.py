@@ -12,6 +12,7 @@ import jaxtyping
 import numpy as np
 from jaxtyping import PyTree
 
+from jarp_eqx._core._paths import below
 from jarp_eqx._text import short
 from jarp_eqx._typecheck._annotations import Hint
 from jarp_eqx._typecheck._axes import (
@@ -186,7 +187,7 @@ def batch_walk(hint: Hint, leading: Leading, member: Walk) -> Walk:
         for keys, leaf in keyed:
             if not _is_shaped(leaf):
                 continue
-            where, shape = path + jax.tree_util.keystr(keys), leaf.shape[:depth]
+            where, shape = below(path, keys), leaf.shape[:depth]
             reason = axes.match(front, ShapeAndDtype(shape, leaf.dtype), where)
             first = first or (shape, where)
             if not reason and shape != first[0] and "#" not in leading.axes:

@@ -159,7 +159,7 @@ def switch(
     if not listed:
         raise refuse("switch() branches", branches, "a non-empty list of functions")
     for position, branch in enumerate(listed):
-        require(f"switch() branches[{position}]", branch, Expect.FUNCTION)
+        require(f"switch() branches.{position}", branch, Expect.FUNCTION)
     inputs = index, _operands(operands, operand)
     if len(listed) == 1:  # JAX just calls it
         return _switch_in_python(listed, as_seen_by_jax(inputs))
@@ -199,7 +199,7 @@ def first_true_index(conditions: Sequence[ArrayLike] | jax.Array) -> jax.Array:
     if not is_list:
         return _first_in_stack(conditions)
     for position, condition in enumerate(conditions):
-        require(f"first_true_index() conditions[{position}]", condition, Expect.MASK)
+        require(f"first_true_index() conditions.{position}", condition, Expect.MASK)
     shapes = dict.fromkeys(map(jnp.shape, conditions))
     try:
         shape = jnp.broadcast_shapes(*shapes)

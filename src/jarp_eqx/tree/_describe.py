@@ -11,14 +11,12 @@ from jaxtyping import Array, PyTree
 from jarp_eqx._core._arrays import is_deleted, is_numeric, is_shaped
 from jarp_eqx._core._diff import differences
 from jarp_eqx._core._paths import (
-    Declared,
-    leaves_and_static_values,
+    Part,
     marked_fields,
     parts,
     shown,
-    unwrap,
 )
-from jarp_eqx._text import MAX_ROWS, Table, number, short
+from jarp_eqx._text import Table, number, short
 
 
 def _bytes(array: Array) -> int:
@@ -32,10 +30,12 @@ def _is_readable_scalar(array: Array) -> bool:
     return not is_deleted(array)
 
 
-def _row(path: str, value: PyTree, fields: Sequence[Declared]) -> tuple[str, ...]:
+def _row(found: Sequence[Part], part: Part) -> tuple[str, ...]:
+    path, value = part.path, part.value
+    fields = [declared for _, declared in marked_fields(found, part)]
     bounds = "".join(f" in {field.bounds}" for field in fields if field.bounds)
-    if not is_shaped(value):
-        return shown(path), "metadata", short(unwrap(value)) + bounds, ""
+    if part.in_metadata or not is_shaped(value):
+        return shown(path), "metadata", short(value) + bounds, ""
     role = "data" if all(field.trainable for field in fields) else "data, fixed"
     text = short(value) + (" (weak)" if getattr(value, "weak_type", False) else "")
     if _is_readable_scalar(value):
@@ -57,18 +57,13 @@ def describe(tree: PyTree, /) -> Table:
         mode  metadata  'fit'
         total: 1 data (6 elements, 24 bytes), 1 metadata
     """
-    found, every = list(leaves_and_static_values(tree)), parts(tree)
-    by_path = {part.path: part for part in every}
-
-    def row(path: str, value: PyTree) -> tuple[str, ...]:
-        above = marked_fields(every, by_path.get(path, every[0]))
-        return _row(path, value, [declared for _, declared in above])
-
-    arrays = [value for _, value in found if is_shaped(value)]
+    every = parts(tree, as_written=True)
+    found = [part for part in every if not part.is_node]
+    arrays = [part.value for part in found if part.is_leaf and is_shaped(part.value)]
     elements = sum(math.prod(array.shape) for array in arrays)
     return Table(
         header=("path", "role", "value", "bytes"),
-        rows=[row(*entry) for entry in found[:MAX_ROWS]],
+        rows=(_row(every, part) for part in found),
         total_rows=len(found),
         summary=f"total: {len(arrays):,} data ({elements:,} elements, "
         f"{sum(map(_bytes, arrays)):,} bytes), {len(found) - len(arrays):,} metadata",

@@ -10,6 +10,7 @@ from jarp_eqx._core._arrays import flatten, is_shaped
 from jarp_eqx._core._paths import (
     Part,
     Patterns,
+    always,
     fixed_fields,
     leaf_parts,
     parts,
@@ -36,7 +37,7 @@ def find(tree: PyTree, patterns: str | Iterable[str], /) -> dict[str, Any]:
         >>> jarp.tree.find(mlp, "layers.*.out_features")
         {'layers.0.out_features': 8, 'layers.1.out_features': 1}
     """
-    wanted, found, matches = Patterns(patterns, "find"), parts(tree), {}
+    wanted, found, matches = Patterns(patterns, "find"), parts(tree, opens=always), {}
     for part in found[1:] if found[0].is_node else found:
         above = wanted.covering(found[part.parent].path) if part.parent >= 0 else []
         # A dict key with a dot in it has segments that are no node of their own.
@@ -75,7 +76,7 @@ def mask(
         >>> first.weight, first.bias
         (True, False)
     """
-    found = parts(tree)
+    found = parts(tree, opens=always)
     paths = [part.path for part in found]
     wanted = Patterns(patterns, "mask").check(paths)
     unwanted = Patterns(exclude, "mask(exclude=)").check(paths)
