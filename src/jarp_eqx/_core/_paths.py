@@ -16,6 +16,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 import equinox as eqx
 import jax.tree_util as jtu
+import numpy as np
 from jaxtyping import PyTree
 
 from jarp_eqx._core._arrays import flatten
@@ -205,11 +206,8 @@ def marked_fields(found: Sequence[Part], part: Part) -> Iterator[tuple[Part, Dec
 
 
 def fixed_fields(found: Sequence[Part], part: Part) -> list[Part]:
-    return [
-        field
-        for field, declared in marked_fields(found, part)
-        if not declared.trainable
-    ]
+    marked = marked_fields(found, part)
+    return [field for field, declared in marked if not declared.trainable]
 
 
 def with_changes(
@@ -275,33 +273,52 @@ def _regex(pattern: str) -> re.Pattern[str]:
     return re.compile("".join(map(segment, pattern.split("."))))
 
 
-def as_patterns(given: str | Iterable[str], subject: str) -> list[str]:
-    is_many = isinstance(given, Iterable) and not isinstance(given, str | Mapping)
-    patterns = list(given) if is_many else [given]
-    for pattern in patterns:
-        if not isinstance(pattern, str):
-            raise TypeError(
-                f'{subject} takes patterns such as "**.bias", alone or in a list; '
-                f"got {described(pattern)}."
-            )
-    return patterns  # pyright: ignore[reportReturnType]
+def is_false(value: object) -> bool:
+    return isinstance(value, bool | np.bool_) and not value
 
 
 class Patterns:
-    """Patterns in order, which notice those among them that never match."""
+    """Patterns in order, each with a value. They notice those that never match."""
 
-    def __init__(self, patterns: str | Iterable[str], subject: str) -> None:
-        self.texts, self._subject = as_patterns(patterns, subject), subject
+    def __init__(
+        self,
+        patterns: str | Iterable[str],
+        subject: str,
+        values: Iterable[object] | None = None,
+    ) -> None:
+        is_many = isinstance(patterns, Iterable) and not isinstance(
+            patterns, str | Mapping
+        )
+        self.texts: list[Any] = list(patterns) if is_many else [patterns]
+        self.values: list[Any] = (
+            [True] * len(self.texts) if values is None else [*values]
+        )
+        self.subject = subject
         # Plain paths are looked up, so that one for each leaf still takes linear time.
         self._plain: dict[str, list[int]] = collections.defaultdict(list)
         self._wild: list[tuple[int, re.Pattern[str]]] = []
         for index, text in enumerate(self.texts):
+            if not isinstance(text, str):
+                raise TypeError(
+                    f'{subject} takes patterns such as "**.bias", alone or in a list; '
+                    f"got {described(text)}."
+                )
             if "*" in text:
                 self._wild.append((index, _regex(text)))
             else:
                 self._plain[text].append(index)
         self._covering: dict[str, list[int]] = {}
         self.matched: set[int] = set()
+
+    @classmethod
+    def of(cls, given: object, subject: str, example: str) -> Self:
+        """Read `{pattern: value}`."""
+        if not isinstance(given, Mapping):
+            raise TypeError(
+                f"{subject} takes values by pattern, as in {example}; got "
+                f"{described(given)}."
+            )
+        return cls(list(given), subject, given.values())
 
     def naming(self, path: str) -> list[int]:
         """The indices of the patterns that match this very path."""
@@ -315,8 +332,25 @@ class Patterns:
             own = self.naming(path)
             self.matched.update(own)
             above = self.covering(path.rpartition(".")[0]) if path else []
-            found = self._covering[path] = list({*above, *own}) if own else above
+            found = self._covering[path] = sorted({*above, *own}) if own else above
         return found
+
+    def winner(self, path: str, fixed: Sequence[Part] = ()) -> int | None:
+        """The one rule for what a pattern covers: the last that reaches this path.
+
+        Pass the `fixed` fields that it lies in when choosing what to train. Only a
+        pattern that spells them out, or that says `False`, reaches into those.
+        """
+        for index in reversed(self.covering(path)):
+            if not fixed or is_false(self.values[index]):
+                return index
+            if self.spells_out(index, [field.path for field in fixed]):
+                return index
+        return None
+
+    def value_at(self, path: str, default: object = None) -> Any:
+        index = self.winner(path)
+        return default if index is None else self.values[index]
 
     def spells_out(self, index: int, paths: Iterable[str]) -> bool:
         """Whether a pattern reaches each of these parts by its exact name.
@@ -346,7 +380,7 @@ class Patterns:
             if index not in self.matched:
                 nearest = ", ".join(map(repr, _nearest(pattern, paths)))
                 raise ValueError(
-                    f"{self._subject}: the pattern {pattern!r} matches nothing. "
+                    f"{self.subject}: the pattern {pattern!r} matches nothing. "
                     + (
                         f"The nearest paths are {nearest}."
                         if nearest

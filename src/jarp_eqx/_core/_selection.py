@@ -19,6 +19,7 @@ from jarp_eqx._core._paths import (
     Patterns,
     children,
     fixed_fields,
+    is_false,
     leaf_parts,
     shown,
 )
@@ -118,34 +119,23 @@ def _by_pattern(
     texts: Sequence[str],
     values: Sequence[object],
 ) -> Iterator[_Rule]:
-    patterns = Patterns(texts, "ravel(select=)").check([part.path for part in found])
+    patterns = Patterns(texts, "ravel(select=)", values)
+    patterns.check([part.path for part in found])
     for part in found:
         if part.in_metadata and isinstance(part.value, float):
             for index in patterns.naming(part.path):
                 is_named = patterns.spells_out(index, [part.path])
-                if is_named and not _is_false(values[index]):
+                if is_named and not is_false(values[index]):
                     raise ValueError(
                         f"`select` names {part.path}, but a static() or auto() field "
                         "holds that number as metadata. Make it an array."
                     )
     for leaf in leaves:
-        fixed = [field.path for field in fixed_fields(found, leaf)]
-        index = max(
-            (
-                index
-                for index in patterns.covering(leaf.path)
-                if _is_false(values[index]) or patterns.spells_out(index, fixed)
-            ),
-            default=None,
-        )
+        index = patterns.winner(leaf.path, fixed_fields(found, leaf))
         if index is None:
             yield False, False
         else:
             yield values[index], patterns.spells_out(index, [leaf.path])
-
-
-def _is_false(value: object) -> bool:
-    return isinstance(value, bool | np.bool_) and not value
 
 
 def _choice(leaf: Part, rule: _Rule) -> Choice:

@@ -10,7 +10,6 @@ from jarp_eqx._core._bounds import Bounds, BoundsLike
 from jarp_eqx._core._paths import Part, Patterns, marked_fields, shown
 from jarp_eqx._core._selection import EntryMask
 from jarp_eqx._ravel._kernels import Plan
-from jarp_eqx._text import described
 
 
 class VectorBounds:
@@ -55,24 +54,18 @@ def vector_bounds(
     given: Mapping[str, BoundsLike | None],
 ) -> VectorBounds | None:
     """The bounds of the selected `leaves`: the `given` ones, or their fields'."""
-    if not isinstance(given, Mapping):
-        raise TypeError(
-            'ravel takes bounds by pattern, as in bounds={"**.rate": (0, None)}; got '
-            f"{described(given)}."
-        )
+    patterns = Patterns.of(given, "ravel(bounds=)", '{"**.rate": (0, None)}')
     if not given and not any(part.declared and part.declared.bounds for part in found):
         return None
-    patterns = Patterns(list(given), "ravel(bounds=)").check(
-        [part.path for part in found]
-    )
-    pairs = list(given.values())
+    patterns.check([part.path for part in found])
     parsed: dict[int, Bounds] = {}
     lower = np.full(plan.size, -np.inf, real_dtype(plan.dtype))
     upper = -lower
     for index, (leaf, place) in enumerate(zip(leaves, plan.slices, strict=True)):
-        if covering := patterns.covering(leaf.path):
-            if (last := max(covering)) not in parsed:
-                pair = (None, None) if pairs[last] is None else pairs[last]
+        if (last := patterns.winner(leaf.path)) is not None:
+            if last not in parsed:
+                pair = patterns.values[last]
+                pair = (None, None) if pair is None else pair
                 parsed[last] = Bounds.parse(pair, shown(leaf.path))
             own = [parsed[last]]
         else:

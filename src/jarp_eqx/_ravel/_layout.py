@@ -285,10 +285,9 @@ def _values_to_broadcast(
     if found is not None:
         values = [value for value, _ in compress(found, layout.in_vector)]
     elif is_by_pattern(given):
-        patterns = Patterns(list(given), "broadcast").check(layout.leaf_paths)
-        by_index = [*given.values(), None]
-        values = [by_index[max(patterns.covering(p), default=-1)] for p in layout.paths]
-        bare = [path for path in layout.paths if not patterns.covering(path)]
+        patterns = Patterns(list(given), "broadcast", given.values())
+        values = list(map(patterns.check(layout.leaf_paths).value_at, layout.paths))
+        bare = [path for path in layout.paths if patterns.winner(path) is None]
         if bare and default is None:
             raise ValueError(
                 f"broadcast has no value for {short(bare)}: the dict is not a prefix "

@@ -82,11 +82,11 @@ def mask(
     unwanted = Patterns(exclude, "mask(exclude=)").check(paths)
 
     def is_trained(leaf: Part) -> bool:
-        if not is_shaped(leaf.value) or unwanted.covering(leaf.path):
-            return False
-        fixed = [field.path for field in fixed_fields(found, leaf)]
-        return bool(jnp.issubdtype(leaf.value.dtype, jnp.inexact)) and any(
-            wanted.spells_out(index, fixed) for index in wanted.covering(leaf.path)
+        return (
+            is_shaped(leaf.value)
+            and bool(jnp.issubdtype(leaf.value.dtype, jnp.inexact))
+            and wanted.winner(leaf.path, fixed_fields(found, leaf)) is not None
+            and unwanted.winner(leaf.path) is None
         )
 
     return flatten(tree)[1].unflatten(map(is_trained, leaf_parts(found)))
