@@ -1,14 +1,15 @@
-"""The differences between two trees that matter to a trace."""
+"""Whether two trees match, and the differences between them that matter to a trace."""
 
 import collections
-from collections.abc import Hashable, Iterable, Iterator
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, Literal, NamedTuple
 
 from jaxtyping import PyTree
 
 from jarp_eqx._core._arrays import abstract, flatten, is_shaped
 from jarp_eqx._core._metadata import fingerprint, has_parts, named_parts, same
 from jarp_eqx._core._paths import StaticValue, child_path, children, shown, unwrap
+from jarp_eqx._core._skeleton import Skeleton, node_key
 from jarp_eqx._text import short
 
 _DEFINED_AGAIN = (
@@ -116,7 +117,45 @@ def differences(a: PyTree, b: PyTree) -> Iterator[Difference]:
             pending += [(child_path(path, key), in_a[key], in_b[key]) for key in shared]
 
 
-def first_difference(a: PyTree, b: PyTree) -> str:
-    """Say where two trees with different definitions first differ."""
-    found = (d for d in differences(a, b) if d.kind in ("structure", "metadata"))
-    return str(next(found, "what a node holds beside its children differs"))
+def match(
+    skeleton: Skeleton,
+    tree: PyTree,
+    stands_for_array: Callable[[Any], bool],
+    *,
+    allows_none: bool = False,
+) -> tuple[list[Any], list[int]] | None:
+    """The one rule for whether a tree has the form of a skeleton.
+
+    Returns:
+        `None` if the nodes differ. Otherwise the leaves, and the positions of those
+            that are other metadata, or that cannot stand for an array. With
+            `allows_none`, `None` is a leaf that fits anywhere.
+    """
+    leaves, treedef = flatten(tree)
+    if treedef != skeleton.treedef:
+        if not allows_none:
+            return None
+        try:
+            leaves = skeleton.treedef.flatten_up_to(tree)
+        except ValueError:
+            return None
+    if node_key(treedef) != skeleton.node_key:
+        return None
+    metadata = iter(skeleton.metadata)
+    fit = (
+        stands_for_array(leaf) if is_array else same(next(metadata), leaf)
+        for leaf, is_array in zip(leaves, skeleton.roles.is_array, strict=True)
+    )
+    return leaves, [i for i, fits in enumerate(fit) if not (fits or leaves[i] is None)]
+
+
+def differs_in_form(difference: Difference) -> bool:
+    return difference.kind in ("structure", "metadata")
+
+
+def first_difference(
+    a: PyTree, b: PyTree, counts: Callable[[Difference], bool] = differs_in_form
+) -> Difference | str:
+    """Say why two trees do not match, by the first difference that `counts`."""
+    found = filter(counts, differences(a, b))
+    return next(found, "what a node holds beside its children differs")

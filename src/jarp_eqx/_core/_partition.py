@@ -145,8 +145,12 @@ class Static:
         return jax.tree.structure(self.skeleton.fill([Hole.ARRAY] * self.num_arrays))
 
     @functools.cached_property
+    def jax_skeleton(self) -> Skeleton:
+        return Skeleton(self.treedef, self.skeleton.roles, self.skeleton.metadata)
+
+    @functools.cached_property
     def _key(self) -> Hashable:
-        return Skeleton(self.treedef, self.skeleton.roles, self.skeleton.metadata).key()
+        return self.jax_skeleton.key()
 
     @functools.cached_property
     def _hash(self) -> int:

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from jarp_eqx._core._arrays import NUMBERS, PyTreeDef, flatten, is_numeric, replicated
-from jarp_eqx._core._diff import differences
+from jarp_eqx._core._diff import Difference, first_difference
 from jarp_eqx._core._paths import (
     Part,
     Patterns,
@@ -54,14 +54,11 @@ def is_by_pattern(given: object) -> TypeGuard[Mapping[str, Any]]:
 
 
 def no_prefix(subject: str, prefix: PyTree, tree: PyTree) -> ValueError:
-    found = (
-        str(difference)
-        for difference in differences(prefix, tree)
-        if difference.kind == "structure"
-        and difference.left is not None
-        and children(difference.left) is not None
-    )
-    detail = next(found, "its static fields differ")
+    def counts(difference: Difference) -> bool:
+        is_node = difference.left is not None and children(difference.left) is not None
+        return difference.kind == "structure" and is_node
+
+    detail = first_difference(prefix, tree, counts)
     return ValueError(f"{subject} is not a prefix of the tree: {detail}.")
 
 

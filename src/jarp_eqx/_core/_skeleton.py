@@ -78,10 +78,6 @@ def node_key(treedef: PyTreeDef) -> Hashable:
     return tuple(found)
 
 
-def same_nodes(a: PyTreeDef, b: PyTreeDef) -> bool:
-    return a == b and node_key(a) == node_key(b)
-
-
 def anchors(leaf: Any) -> tuple[object, ...]:
     """The objects whose identity is all there is to this leaf, such as a function.
 
@@ -106,7 +102,7 @@ def leaf_key(leaf: object) -> Hashable:
 class Skeleton:
     """A tree's definition and metadata, ready to take arrays back in."""
 
-    __slots__ = ("_copies", "metadata", "roles", "treedef")
+    __slots__ = ("_copies", "_node_key", "metadata", "roles", "treedef")
 
     def __init__(
         self,
@@ -119,6 +115,13 @@ class Skeleton:
         self.roles = roles
         self.metadata = metadata
         self._copies = copies
+        self._node_key: Hashable | None = None
+
+    @property
+    def node_key(self) -> Hashable:
+        if self._node_key is None:
+            self._node_key = node_key(self.treedef)
+        return self._node_key
 
     def leaves(self, arrays: Sequence[object]) -> Sequence[Any]:
         metadata = map(detach, self.metadata) if self._copies else self.metadata
@@ -130,7 +133,7 @@ class Skeleton:
     def key(self) -> Hashable:
         """Equal for the same nodes and metadata, while the leaves' `anchors` live."""
         leaves = map(leaf_key, self.metadata)
-        return self.treedef, node_key(self.treedef), self.roles.is_array, *leaves
+        return self.treedef, self.node_key, self.roles.is_array, *leaves
 
     def snapshot(self) -> "Skeleton":
         """A skeleton to store: it shares no set or list with any tree, old or new."""

@@ -4,9 +4,9 @@ import collections
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from itertools import compress
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
@@ -23,13 +23,17 @@ from jarp_eqx._core._arrays import (
     refuse_masked,
     x64_is_on,
 )
-from jarp_eqx._core._diff import Difference, differences
+from jarp_eqx._core._diff import (
+    Difference,
+    differs_in_form,
+    first_difference,
+    match,
+)
 from jarp_eqx._core._guard import Guard, guard_for
-from jarp_eqx._core._metadata import same
 from jarp_eqx._core._partition import Static, key_paths
 from jarp_eqx._core._paths import Patterns, path_text, shown
 from jarp_eqx._core._selection import EntryMask, is_by_pattern, no_prefix, spread
-from jarp_eqx._core._skeleton import node_key, roles_of
+from jarp_eqx._core._skeleton import roles_of
 from jarp_eqx._ravel._bounds import VectorBounds, real_dtype
 from jarp_eqx._ravel._kernels import (
     Plan,
@@ -198,17 +202,6 @@ class Layout:
         """Call `look` on a tree like the recorded one, for an error message."""
         return self.static.skeleton.inspect(self._types, explain)
 
-    def _node_mismatch(self, tree: PyTree) -> ValueError:
-        def detail(recorded: PyTree) -> str:
-            found = (
-                d
-                for d in differences(recorded, tree)
-                if d.kind in ("structure", "metadata") and d.right is not None
-            )
-            return str(next(found, "what a node holds beside its children differs"))
-
-        return ValueError(f"{MISMATCH}: {self.inspect(detail)}.")
-
     @functools.cached_property
     def _types(self) -> list[jax.ShapeDtypeStruct]:
         dtypes = iter(self.plan.dtypes)
@@ -217,60 +210,50 @@ class Layout:
             for shape, flag in zip(self.array_shapes, self.selected, strict=True)
         ]
 
-    @functools.cached_property
-    def _node_key(self) -> Hashable:
-        return node_key(self.static.treedef)
-
     def read(self, tree: PyTree) -> tuple[list[Any], Shape]:
         """Check a tree, and give its selected leaves (or `None`s) and batch axes."""
-        try:
-            leaves = self.static.treedef.flatten_up_to(tree)
-        except ValueError:
-            raise self._node_mismatch(tree) from None
-        batch = self._check_leaves(leaves)
-        if self._node_key != node_key(jax.tree.structure(tree)):
-            raise self._node_mismatch(tree)
-        return list(compress(leaves, self.in_vector)), batch
-
-    def _check_leaves(self, leaves: Sequence[Any]) -> Shape:
-        skeleton, batch = self.static.skeleton, None
-        rows = zip(
-            skeleton.leaves(self.array_shapes),
-            leaves,
-            skeleton.roles.is_array,
-            self.in_vector,
-            strict=True,
-        )
-        for index, (recorded, leaf, is_array, in_vector) in enumerate(rows):
-            if leaf is None:
+        skeleton = self.static.jax_skeleton
+        found = match(skeleton, tree, eqx.is_array_like, allows_none=True)
+        if found is None or found[1]:
+            raise self._mismatch(tree, found)
+        arrays, batch = list(compress(found[0], skeleton.roles.is_array)), None
+        rows = zip(arrays, self.array_shapes, self.selected, strict=True)
+        for index, (array, recorded, is_selected) in enumerate(rows):
+            if array is None:
                 continue
-            if not is_array:
-                if not same(recorded, leaf):
-                    raise self._leaf_mismatch(index, "metadata", recorded, leaf)
-                continue
-            if not eqx.is_array_like(leaf):
-                raise TypeError(
-                    f"{MISMATCH}: {shown(self.leaf_paths[index])} was an array of "
-                    f"shape {recorded}, but is {short(leaf)}."
-                )
-            shape = getattr(leaf, "shape", ())
+            shape = getattr(array, "shape", ())
             leading = shape[: max(len(shape) - len(recorded), 0)]
-            if in_vector and batch is None:
-                batch = leading
-            expected = (*(batch if in_vector else leading), *recorded)  # pyright: ignore[reportOptionalIterable]
-            if shape != expected:
-                raise self._leaf_mismatch(index, "shape", expected, shape)
-        return batch or ()
+            if is_selected:
+                leading = batch = leading if batch is None else batch
+            if shape != (expected := (*leading, *recorded)):
+                path = list(compress(self.leaf_paths, skeleton.roles.is_array))[index]
+                difference = Difference(path, "shape", expected, shape)
+                raise ValueError(f"{MISMATCH}: {difference}.")
+        return list(compress(arrays, self.selected)), batch or ()
 
-    def _leaf_mismatch(
-        self,
-        index: int,
-        kind: Literal["shape", "metadata"],
-        left: object,
-        right: object,
-    ) -> ValueError:
-        difference = Difference(self.leaf_paths[index], kind, left, right)
-        return ValueError(f"{MISMATCH}: {difference}.")
+    def _mismatch(
+        self, tree: PyTree, found: tuple[list[Any], list[int]] | None
+    ) -> Exception:
+        if found is None:
+
+            def counts(difference: Difference) -> bool:
+                return differs_in_form(difference) and difference.right is not None
+
+            detail = self.inspect(
+                lambda ours: str(first_difference(ours, tree, counts))
+            )
+            return ValueError(f"{MISMATCH}: {detail}.")
+        skeleton, index = self.static.skeleton, found[1][0]
+        path, leaf = self.leaf_paths[index], found[0][index]
+        recorded = skeleton.leaves(self.array_shapes)[index]
+        if skeleton.roles.is_array[index]:
+            return TypeError(
+                f"{MISMATCH}: {shown(path)} was an array of shape {recorded}, but is "
+                f"{short(leaf)}."
+            )
+        return ValueError(
+            f"{MISMATCH}: {Difference(path, 'metadata', recorded, leaf)}."
+        )
 
 
 def _values_to_broadcast(

@@ -19,10 +19,15 @@ import numpy as np
 from jaxtyping import Array, Bool, Integer, PyTree, Real, TypeCheckError
 
 from jarp_eqx._core._arrays import NUMBERS, abstract, flatten, is_shaped
-from jarp_eqx._core._diff import Difference, differences, first_difference
-from jarp_eqx._core._metadata import same
+from jarp_eqx._core._diff import (
+    Difference,
+    differences,
+    differs_in_form,
+    first_difference,
+    match,
+)
 from jarp_eqx._core._paths import leaf_paths
-from jarp_eqx._core._skeleton import TRACED_TYPES, same_nodes, split_leaves
+from jarp_eqx._core._skeleton import TRACED_TYPES, split_leaves
 from jarp_eqx._internals import is_staging, is_tracing, jit_is_disabled
 from jarp_eqx._text import described
 from jarp_eqx._transforms._errors import named, posing_as, positional_names
@@ -170,16 +175,11 @@ class Boundary:
         self, tree: PyTree, between: str, *, fixed_shapes: bool = False
     ) -> TracedLeaves:
         """Take the traced leaves of another tree, whose metadata must be the same."""
-        leaves, treedef = flatten(tree)
-        if same_nodes(treedef, self._skeleton.treedef):
-            known = self._skeleton.leaves(self._types)
-            changed = [
-                i
-                for i, (old, new) in enumerate(zip(known, leaves, strict=True))
-                if not (_is_traceable(new) if self._mask[i] else same(old, new))
-            ]
+        if found := match(self._skeleton, tree, _is_traceable):
+            leaves, changed = found
             if not changed:
                 return TracedLeaves(list(compress(leaves, self._mask)), self._paths)
+            known = self._skeleton.leaves(self._types)
             if all(is_number(known[i]) and _is_traceable(leaves[i]) for i in changed):
                 raise _Promote(changed)
         raise self._mismatch(tree, between, fixed_shapes)
@@ -195,7 +195,7 @@ class Boundary:
                         f"The arrays must keep their structure and shapes between "
                         f"{between}, but at {difference}."
                     )
-            changes = [d for d in found if d.kind in ("structure", "metadata")]
+            changes = list(filter(differs_in_form, found))
             # A number that changes may be one that could have been traced.
             changes.sort(key=lambda d: is_number(d.left))
             detail = changes[0] if changes else first_difference(ours, theirs)

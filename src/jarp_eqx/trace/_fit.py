@@ -19,7 +19,7 @@ from jarp_eqx._core._arrays import (
     is_shaped,
     lost_in_cast,
 )
-from jarp_eqx._core._diff import differences
+from jarp_eqx._core._diff import Difference, differences, first_difference
 from jarp_eqx._core._partition import key_paths, partition_with
 from jarp_eqx._core._paths import leaf_paths, path_text, shown
 from jarp_eqx.trace._site import Site, unwrap_key
@@ -87,16 +87,19 @@ class Replacement:
 
 
 def _require_form(site: Site, given: PyTree, subject: str) -> None:
-    for difference in differences(site.skeleton.fill(site.types), given):
-        if difference.kind not in ("dtype", "weak type"):
-            in_metadata = difference.kind == "metadata" and not any(
-                map(is_shaped, (difference.left, difference.right))
-            )
-            note = " Metadata can be replaced only by inject, outside every transform."
-            raise ValueError(
-                f"{subject} does not fit the checkpoint (expected vs given): "
-                f"{difference}.{note if in_metadata else ''}"
-            )
+    expected = site.skeleton.fill(site.types)
+    found = first_difference(
+        expected, given, lambda d: d.kind not in ("dtype", "weak type")
+    )
+    if isinstance(found, Difference):
+        in_metadata = found.kind == "metadata" and not (
+            is_shaped(found.left) or is_shaped(found.right)
+        )
+        note = " Metadata can be replaced only by inject, outside every transform."
+        raise ValueError(
+            f"{subject} does not fit the checkpoint (expected vs given): "
+            f"{found}.{note if in_metadata else ''}"
+        )
 
 
 def _detached(array: Array) -> Array | np.ndarray:

@@ -21,11 +21,10 @@ from jarp_eqx._core._arrays import (
     rows_of,
     stack_arrays,
 )
-from jarp_eqx._core._diff import Difference, first_difference
-from jarp_eqx._core._metadata import same
+from jarp_eqx._core._diff import Difference, first_difference, match
 from jarp_eqx._core._partition import Static, flatten_in_order
 from jarp_eqx._core._paths import leaf_paths, shown
-from jarp_eqx._core._skeleton import node_key
+from jarp_eqx._core._skeleton import split_leaves
 from jarp_eqx._text import array_type, described
 from jarp_eqx.tree._partition import partition
 
@@ -36,32 +35,38 @@ def merge(
     trees: Sequence[_T], on_arrays: Callable[[list[ArrayLike]], object], advice: str
 ) -> _T:
     """Apply `on_arrays` to the arrays at each path. Errors end with the `advice`."""
-    rows, treedefs = zip(*map(flatten, trees), strict=True)
-    key = node_key(treedefs[0])
-    for tree, treedef in zip(trees[1:], treedefs[1:], strict=True):
-        if treedef != treedefs[0] or node_key(treedef) != key:
+    leaves, treedef = flatten(trees[0])
+    rows, misfits, skeleton = [leaves], [], split_leaves(leaves, treedef)[1]
+    for tree in trees[1:]:
+        if (found := match(skeleton, tree, eqx.is_array_like)) is None:
             raise ValueError(f"{first_difference(trees[0], tree)}. {advice}")
+        rows.append(found[0])
+        misfits += [(index, found[0][index]) for index in found[1]]
+    columns = list(zip(*rows, strict=True))
+    # A Python number counts as an array where another tree has one.
+    is_data = [
+        any(map(eqx.is_array, c)) and all(map(eqx.is_array_like, c)) for c in columns
+    ]
+    for index, leaf in misfits:
+        if not is_data[index]:
+            path = leaf_paths(trees[0])[index]
+            difference = Difference(path, "metadata", leaves[index], leaf)
+            raise ValueError(f"{difference}. {advice}")
 
-    def merged(index: int, leaves: Sequence[object]) -> object:
-        if any(map(eqx.is_array, leaves)) and all(map(eqx.is_array_like, leaves)):
-            try:
-                return on_arrays(list(map(from_numpy, leaves)))
-            except (TypeError, ValueError) as error:
-                place = f"At {shown(leaf_paths(trees[0])[index])}"
-                if type(error) in (TypeError, ValueError):
-                    raise type(error)(f"{place}: {error}") from None
-                error.add_note(f"{place}.")
-                raise
-        for leaf in leaves[1:]:
-            if not same(leaves[0], leaf):
-                path = leaf_paths(trees[0])[index]
-                difference = Difference(path, "metadata", leaves[0], leaf)
-                raise ValueError(f"{difference}. {advice}")
-        return leaves[0]
+    def merged(index: int, column: Sequence[object]) -> object:
+        try:
+            return on_arrays(list(map(from_numpy, column)))
+        except (TypeError, ValueError) as error:
+            place = f"At {shown(leaf_paths(trees[0])[index])}"
+            if type(error) in (TypeError, ValueError):
+                raise type(error)(f"{place}: {error}") from None
+            error.add_note(f"{place}.")
+            raise
 
-    columns = enumerate(zip(*rows, strict=True))
     spec: PyTreeDef = flatten_in_order(trees[0]).spec
-    return spec.unflatten([merged(*column) for column in columns])
+    return spec.unflatten(
+        [merged(i, c) if is_data[i] else c[0] for i, c in enumerate(columns)]
+    )
 
 
 def stack(trees: Iterable[_T], /) -> _T:
