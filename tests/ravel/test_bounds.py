@@ -109,7 +109,7 @@ def test_unconstrain_names_the_entry(value):
         ({"a": 1j}, {"a": (0, 1)}, "a has bounds, but is complex64"),
         ({"a": 1.0}, {"b": (0, 1)}, "'b' matches nothing"),
         ({"a": 1.0}, {"a": 0}, "a: bounds are a pair"),
-        ({"a": 1.0}, (0, 1), "bounds by pattern"),
+        ({"a": 1.0}, (0, 1), r"bounds=\) takes values by pattern"),
     ],
 )
 def test_bad_bounds(tree, bounds, message):

@@ -9,7 +9,7 @@ import jax
 from jax.tree_util import is_tree_node
 from jaxtyping import PyTree
 
-from jarp_eqx._core._arrays import abstract, flatten, is_shaped
+from jarp_eqx._core._arrays import flatten, is_shaped, one_member
 from jarp_eqx._core._metadata import Box
 from jarp_eqx._core._paths import Patterns, always, parts, with_changes
 from jarp_eqx._internals import warn
@@ -42,12 +42,7 @@ def _member_mismatch(
         if any(map(is_shaped, own)):
             spans[name] = treedef, slice(len(leaves), len(leaves) + len(own))
             depth = depths.get(name, 0)
-            leaves += [
-                abstract(x).update(shape=x.shape[depth:])
-                if depth and is_shaped(x)
-                else x
-                for x in own
-            ]
+            leaves += [one_member(x, depth) for x in own] if depth else own
 
     def check(traced: list[object]) -> Mismatch | None:
         members = {n: tree.unflatten(traced[span]) for n, (tree, span) in spans.items()}

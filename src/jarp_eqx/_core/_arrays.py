@@ -294,6 +294,8 @@ def stack_arrays(arrays: Sequence[ArrayLike]) -> Array:
             f"the shape is {shapes[0]} in member 0, but {shapes[other]} in member "
             f"{other}. Pad them to one shape."
         )
+    if getattr(arrays[0], "dtype", None) == jax.dtypes.float0:  # `jnp` refuses these
+        return np.zeros((len(arrays), *shapes[0]), jax.dtypes.float0)  # pyright: ignore[reportReturnType]
     stacks = list(map(_stack, _groups(arrays)))
     while len(stacks) > 1:
         stacks = list(map(_concatenate, _groups(stacks)))
@@ -314,3 +316,12 @@ def rows_of(array: AnyArray) -> list[AnyArray]:
         start = min(len(rows), len(array) - count)  # the last group overlaps
         rows[start:] = _some_rows(array, start, count)
     return rows
+
+
+def one_member(leaf: PyTree, depth: int) -> PyTree:
+    """A stand-in for a leaf of a batch, less its leading axes. It holds no data."""
+    if isinstance(leaf, np.ndarray | np.generic):
+        return np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape[depth:])
+    if is_shaped(leaf):
+        return jax.ShapeDtypeStruct(leaf.shape[depth:], leaf.dtype)
+    return leaf

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 import equinox as eqx
 import jax
 import jaxtyping
-import numpy as np
 from jaxtyping import PyTree
 
+from jarp_eqx._core._arrays import is_shaped, one_member
 from jarp_eqx._core._paths import below
 from jarp_eqx._text import short
 from jarp_eqx._typecheck._annotations import Hint
@@ -136,10 +136,6 @@ else:
             )
 
 
-def _is_shaped(value: object) -> bool:
-    return eqx.is_array(value) or isinstance(value, jax.ShapeDtypeStruct)
-
-
 def on_tracers(
     check: Callable[[list[object]], Mismatch | None], leaves: Sequence[object]
 ) -> Mismatch | None:
@@ -164,15 +160,6 @@ def on_tracers(
     return found[0] if found else None
 
 
-def _one_member(leaf: PyTree, depth: int) -> object:
-    """A stand-in for a leaf without its leading axes."""
-    if isinstance(leaf, np.ndarray | np.generic):
-        return np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape[depth:])
-    if _is_shaped(leaf):
-        return jax.ShapeDtypeStruct(leaf.shape[depth:], leaf.dtype)
-    return leaf
-
-
 def batch_walk(hint: Hint, leading: Leading, member: Walk) -> Walk:
     """Check the leading axes of every array, and then one member with `member`."""
     name, axes_hint = hint_text(hint), any_array(leading.axes)
@@ -185,7 +172,7 @@ def batch_walk(hint: Hint, leading: Leading, member: Walk) -> Walk:
         keyed, treedef = jax.tree.flatten_with_path(value)
         first = None
         for keys, leaf in keyed:
-            if not _is_shaped(leaf):
+            if not is_shaped(leaf):
                 continue
             where, shape = below(path, keys), leaf.shape[:depth]
             reason = axes.match(front, ShapeAndDtype(shape, leaf.dtype), where)
@@ -196,7 +183,7 @@ def batch_walk(hint: Hint, leading: Leading, member: Walk) -> Walk:
                 return Mismatch(where, front, leaf, reason, fix, is_array=True)
         mismatch = on_tracers(
             lambda leaves: member(treedef.unflatten(leaves), path, axes),
-            [_one_member(leaf, depth) for _, leaf in keyed],
+            [one_member(leaf, depth) for _, leaf in keyed],
         )
         if mismatch is None or first is None:
             return mismatch
@@ -212,7 +199,7 @@ def batch_walk(hint: Hint, leading: Leading, member: Walk) -> Walk:
             return at_depth(len(front.dims), value, path, axes)
         # With "*b", the declared shapes have to tell where the leading axes end.
         least = len(front.dims) - 1
-        ranks = [len(x.shape) for x in jax.tree.leaves(value) if _is_shaped(x)]
+        ranks = [len(x.shape) for x in jax.tree.leaves(value) if is_shaped(x)]
         results = [
             axes.attempt(functools.partial(at_depth, depth), value, path)
             for depth in range(least, max(least, min(ranks, default=0)) + 1)

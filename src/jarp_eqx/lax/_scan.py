@@ -9,10 +9,9 @@ import jax
 import jax.core
 import jax.extend.core
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, PyTree
 
-from jarp_eqx._core._arrays import PyTreeDef, flatten
+from jarp_eqx._core._arrays import PyTreeDef, flatten, rows_of, stack_arrays
 from jarp_eqx._core._metadata import fingerprint
 from jarp_eqx._core._skeleton import split, split_leaves
 from jarp_eqx._text import described
@@ -69,17 +68,11 @@ def output_boundary(
     return Boundary(output, {*new, *promoted})
 
 
-def _stack_column(*column: Array) -> Array | np.ndarray:
-    if getattr(column[0], "dtype", None) == jax.dtypes.float0:  # `jnp` refuses these
-        return np.zeros((len(column), *column[0].shape), jax.dtypes.float0)
-    return jnp.stack(column)
-
-
 def stack_outputs(outputs: Sequence[PyTree], unchanged: set[Hashable]) -> PyTree:
     def attempt(promoted: set[int]) -> PyTree:
         boundary = output_boundary(outputs[0], unchanged, promoted)
         rows = [boundary.cross(y, "steps", fixed_shapes=True) for y in outputs]
-        return boundary.fill(jax.tree.map(_stack_column, *rows))
+        return boundary.fill(jax.tree.map(lambda *xs: stack_arrays(xs), *rows))
 
     try:
         return until_stable(attempt)
@@ -168,11 +161,11 @@ def _map(settings: _Map, xs: PyTree) -> PyTree:
 
 def _rows(array: Any) -> list[Any]:
     if isinstance(array, jax.Ref):  # not views, which a nested `jit` or loop refuses
-        return [jax.new_ref(row) for row in array[...]]
+        return [jax.new_ref(row) for row in rows_of(array[...])]
     if isinstance(array, jax.core.Tracer):
-        return list(array)
+        return rows_of(array)
     with jax.core.eval_context():  # they stay concrete under an outer jit
-        return list(array)
+        return rows_of(array)
 
 
 def _zero_row(array: Any) -> Array | jax.Ref:
@@ -213,7 +206,7 @@ def _scan_in_python(settings: _Scan, operands: tuple[PyTree, PyTree]) -> PyTree:
         (carry, ys[i]), pair = _unpair(as_seen_by_jax(f(carry, x)))
     for array, column in zip(arrays, columns, strict=True):
         if isinstance(array, jax.Ref):
-            array[...] = jnp.stack([row[...] for row in column])
+            array[...] = stack_arrays([row[...] for row in column])
     stacked = stack_outputs(ys, unchanged_numbers((f, xs, init), (f, xs, carry)))
     return jax.tree.unflatten(pair, (carry, stacked))
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax.extend.core import Primitive, set_current_trace
 from jaxtyping import Array, PyTree
 
+from jarp_eqx._core._arrays import stack_arrays
 from jarp_eqx._core._contexts import Params, Watch, checkpoint_mode
 from jarp_eqx.trace._evaluator import Job, Rows, apply, body, is_mark, runs
 from jarp_eqx.trace._injector import Injector
@@ -44,7 +45,7 @@ def _answer(injector: Injector, mark: Mark) -> list[Array]:
 
 
 def _stack(rows: list[list[Array]]) -> list[Array]:
-    return list(map(jnp.stack, zip(*rows, strict=True)))
+    return list(map(stack_arrays, zip(*rows, strict=True)))
 
 
 def _plan(injector: Injector, found: list[tuple[Mark, str]]) -> tuple[_Answers, Rows]:
