@@ -101,7 +101,7 @@ def test_format_2_opens():
 
 def test_a_later_format_is_refused():
     with pytest.raises(ValueError, match="Upgrade jarp-eqx"):
-        _structure.load(3)
+        _structure.load(4)
 
 
 def test_new_pickles_name_only_the_modules_that_old_ones_do():

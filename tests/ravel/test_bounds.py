@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_same
+from support import assert_same, primitives
 
 import jarp_eqx as jarp
 
@@ -141,3 +141,53 @@ def test_table():
     assert "<b>" not in structure.table(**{"<b>": ["<b>"] * 3})._repr_html_()
     with pytest.raises(ValueError, match="'stderr' needs one value for each of the 3"):
         structure.table(stderr=[1.0])
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("beside", ["bfloat16", "float32", "float64"])
+def test_strictly_inside_in_the_dtype_of_the_leaf(dtype, beside):
+    pairs = [(0, 1), (0, 2e-4), (0, None), (None, -3), (100, 104)]
+    with jax.enable_x64(beside == "float64"):
+        tree = [*(jnp.ones((), dtype) for _ in pairs), jnp.ones((), beside)]
+        bounds = {str(i): pair for i, pair in enumerate(pairs)}
+        structure = jarp.ravel(tree, bounds=bounds)[1]
+        u = np.array([-6e4, -200, -30, -9, -1, 0, 1, 9, 30, 200, 6e4])
+        leaves = structure.unravel(structure.constrain(u[:, None].repeat(6, 1)))
+        sides = np.array([structure.lower, structure.upper], float).T
+    for leaf, (lower, upper) in zip(leaves[:-1], sides, strict=False):
+        x = np.asarray(leaf, float)
+        assert ((lower < x) & (x < upper)).all()
+        assert x[4] < x[5] < x[6]
+
+
+def test_log_det_over_many_float16_entries():
+    flat, structure = jarp.ravel(jnp.zeros(50_000, "f2"), bounds={"**": (0, 1)})
+    assert structure.log_det(flat) == pytest.approx(50_000 * np.log(0.25), rel=1e-4)
+
+
+def test_long_runs_and_scattered_entries_against_numpy():
+    tree = [jnp.zeros((600, 2) if i % 3 else (3,)) for i in range(60)]
+    pairs = [(0, None), ([1, 2], 5), None, None, (None, [-1, INF]), (0, 1), (2, 3)]
+    bounds = {str(i): pairs[i % 7] for i in range(60) if i % 3} | {"0": (1, 4)}
+    structure = jarp.ravel(tree, bounds=bounds)[1]
+    low, high = np.array([structure.lower, structure.upper], float)
+    assert (low[3:7].tolist(), high[:4].tolist()) == ([1, 2, 1, 2], [4, 4, 4, 5])
+    u = np.random.default_rng(0).normal(size=(2, structure.size))
+    cases = [np.isfinite(low) & np.isfinite(high), np.isfinite(low), np.isfinite(high)]
+    with np.errstate(invalid="ignore"):
+        share = 1 / (1 + np.exp(-u))
+        x = [low + (high - low) * share, low + np.exp(u), high - np.exp(-u)]
+        slopes = [np.log((high - low) * share * (1 - share)), u, -u]
+    x, log_det = np.select(cases, x, u), np.select(cases, slopes).sum(1)
+    np.testing.assert_allclose(structure.constrain(u), x, rtol=1e-5)
+    np.testing.assert_allclose(structure.unconstrain(x), u, atol=1e-4)
+    np.testing.assert_allclose(structure.log_det(u), log_det, rtol=1e-4)
+
+
+def test_the_program_does_not_grow_with_the_leaves():
+    def equations(count):
+        bounds = {str(i): (0, i + 1) for i in range(0, count, 2)}
+        flat, structure = jarp.ravel([jnp.ones(())] * count, bounds=bounds)
+        return len(primitives(structure.constrain, flat))
+
+    assert equations(300) == equations(6)

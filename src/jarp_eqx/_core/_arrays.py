@@ -1,5 +1,6 @@
 """What counts as data, and how arrays are cast, gathered, stacked and cut into rows."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -72,6 +73,21 @@ def is_concrete(value: object) -> TypeGuard[jax.Array]:
     return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
 
 
+def has_tracers(tree: PyTree) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
+
+
+def eager_if_concrete(tree: PyTree) -> contextlib.AbstractContextManager[object]:
+    """Compute at once on a tree without tracers, also under an outer jit."""
+    return contextlib.nullcontext() if has_tracers(tree) else jax.core.eval_context()
+
+
+def on_device(tree: _T) -> _T:
+    """Send NumPy constants to the device once, bound to none, even under a trace."""
+    with jax.core.eval_context():
+        return jax.tree.map(lambda x: x if has_tracers(x) else jax.device_put(x), tree)
+
+
 def is_deleted(value: object) -> bool:
     """Whether `value` is an array whose buffer is gone, as after donation."""
     return is_concrete(value) and value.is_deleted()
@@ -118,6 +134,12 @@ def is_complex(dtype: np.dtype) -> bool:
 @functools.cache
 def is_integer(dtype: np.dtype) -> bool:
     return jnp.issubdtype(dtype, jnp.integer)
+
+
+def at_least_float32(*dtypes: np.dtype) -> np.dtype:
+    """The real dtype to compute in, for values of these dtypes."""
+    is_wide = any(dtype in (np.float64, np.complex128) for dtype in dtypes)
+    return jax.dtypes.canonicalize_dtype(np.float64 if is_wide else np.float32)
 
 
 @functools.cache

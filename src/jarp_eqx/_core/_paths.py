@@ -312,7 +312,8 @@ class Patterns:
 
     @classmethod
     def of(cls, given: object, subject: str, example: str) -> Self:
-        """Read `{pattern: value}`."""
+        """Read `{pattern: value}`, or `None` for an option that was left out."""
+        given = {} if given is None else given
         if not isinstance(given, Mapping):
             raise TypeError(
                 f"{subject} takes values by pattern, as in {example}; got "

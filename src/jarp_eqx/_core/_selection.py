@@ -12,7 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jarp_eqx._core._arrays import NUMBERS, PyTreeDef, flatten, is_numeric, replicated
+from jarp_eqx._core._arrays import (
+    NUMBERS,
+    AnyArray,
+    PyTreeDef,
+    flatten,
+    is_numeric,
+    replicated,
+)
+from jarp_eqx._core._bounds import Bounds
 from jarp_eqx._core._diff import Difference, first_difference
 from jarp_eqx._core._paths import (
     Part,
@@ -21,6 +29,7 @@ from jarp_eqx._core._paths import (
     fixed_fields,
     is_false,
     leaf_parts,
+    marked_fields,
     shown,
 )
 from jarp_eqx._internals import ask_predicate
@@ -170,6 +179,33 @@ def _as_mask(wanted: object, shape: tuple[int, ...], path: str) -> np.ndarray:
     return mask
 
 
+def bounds_at(
+    found: Sequence[Part],
+    leaves: Sequence[Part],
+    dtype: np.dtype,
+    given: Patterns,
+    may_trace: bool = False,
+) -> Bounds | None:
+    """The fitted bounds of `leaves[0]`: the `given` ones, or else those declared.
+
+    The other `leaves` are tied to it, so what their fields declare must hold too.
+    """
+    subject, shape = shown(leaves[0].path), np.shape(leaves[0].value)
+    if (index := given.winner(leaves[0].path)) is None:
+        own = [d.bounds for leaf in leaves for _, d in marked_fields(found, leaf)]
+    else:
+        pair = given.values[index]
+        if pair is not None and not isinstance(pair, Bounds):  # once for all its leaves
+            pair = given.values[index] = Bounds.parse(pair, subject, may_trace)
+        own = [pair]
+    result = None
+    for bounds in dict.fromkeys(own):
+        if bounds is not None and not bounds.is_open:
+            fitted = bounds.fitted(shape, dtype, subject)
+            result = fitted if result is None else result.intersection(fitted, subject)
+    return None if result is None or result.is_open else result
+
+
 class EntryMask:
     """A concrete entry mask, in a form that can be hashed and used to index."""
 
@@ -195,6 +231,13 @@ class EntryMask:
         if isinstance(array, np.ndarray):
             return _flat(array, len(self.shape))[..., self.indices]
         return _take(array, self.indices, len(self.shape))
+
+    def take_compact(self, array: AnyArray) -> Any:
+        """`take` for an array that only broadcasts to the shape, as a bound does."""
+        if array.size == 1:
+            return array.reshape(1)
+        xp: Any = np if isinstance(array, np.ndarray) else jnp
+        return self.take(xp.broadcast_to(array, self.shape))
 
     def put(self, entries: Array, whole: Array | np.ndarray) -> Array:
         """A copy of `whole` with these entries, and with their batch axes."""

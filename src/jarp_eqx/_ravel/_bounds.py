@@ -1,41 +1,29 @@
-"""The bounds of a whole vector."""
+"""The bounds of a whole vector, kept for its bounded leaves alone."""
 
-from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
-from jarp_eqx._core._bounds import Bounds, BoundsLike
-from jarp_eqx._core._paths import Part, Patterns, marked_fields, shown
-from jarp_eqx._core._selection import EntryMask
-from jarp_eqx._ravel._kernels import Plan
+from jarp_eqx._core._arrays import (
+    at_least_float32,
+    on_device,
+    replicated,
+    x64_is_on,
+)
+from jarp_eqx._core._bounds import Bounds, Interval, constrain, log_slopes, unconstrain
+from jarp_eqx._ravel._kernels import Plan, Shape
 
-
-class VectorBounds:
-    """The lower and the upper bound of each entry, as hashable metadata."""
-
-    def __init__(self, lower: np.ndarray, upper: np.ndarray) -> None:
-        self.lower, self.upper = lower, upper
-        self._key = lower.dtype, lower.tobytes(), upper.tobytes()
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, VectorBounds) and self._key == other._key
-
-    def require_inside(self, values: np.ndarray, name_of: Callable[[int], str]) -> None:
-        lower, upper = (side.astype(values.dtype) for side in (self.lower, self.upper))
-        is_bounded = np.isfinite(lower) | np.isfinite(upper)
-        wrong = is_bounded & ~((lower < values) & (values < upper))
-        if wrong.any():
-            *_, position = index = np.unravel_index(wrong.argmax(), wrong.shape)
-            raise ValueError(
-                f"unconstrain: {name_of(int(position))} is {values[index]!s}, which is "
-                f"not strictly inside its bounds [{lower[position]!s}, "
-                f"{upper[position]!s}]. Start from a value a little inside them."
-            )
+# A long run of entries is cut out by a slice. Each slice takes time to compile, so all
+# the other bounded entries are gathered by their indices.
+_LONG = 1024
+_MAX_SLICES = 16
 
 
 def real_dtype(dtype: np.dtype) -> np.dtype:
@@ -46,40 +34,163 @@ def real_dtype(dtype: np.dtype) -> np.dtype:
     )
 
 
-def vector_bounds(
-    found: Sequence[Part],
-    leaves: Sequence[Part],
-    plan: Plan,
-    entries: Mapping[int, EntryMask],
-    given: Mapping[str, BoundsLike | None],
-) -> VectorBounds | None:
-    """The bounds of the selected `leaves`: the `given` ones, or their fields'."""
-    patterns = Patterns.of(given, "ravel(bounds=)", '{"**.rate": (0, None)}')
-    if not given and not any(part.declared and part.declared.bounds for part in found):
-        return None
-    patterns.check([part.path for part in found])
-    parsed: dict[int, Bounds] = {}
-    lower = np.full(plan.size, -np.inf, real_dtype(plan.dtype))
-    upper = -lower
-    for index, (leaf, place) in enumerate(zip(leaves, plan.slices, strict=True)):
-        if (last := patterns.winner(leaf.path)) is not None:
-            if last not in parsed:
-                pair = patterns.values[last]
-                pair = (None, None) if pair is None else pair
-                parsed[last] = Bounds.parse(pair, shown(leaf.path))
-            own = [parsed[last]]
-        else:
-            own = [declared.bounds for _, declared in marked_fields(found, leaf)]
-        for bounds in own:
-            if bounds is None or bounds.is_open:
-                continue
-            shape = np.shape(leaf.value)
-            bounds = bounds.fitted(shape, plan.dtypes[index], shown(leaf.path))
-            for vector, side, tighter in (
-                (lower, bounds.lower, np.maximum),
-                (upper, bounds.upper, np.minimum),
-            ):
-                side = np.broadcast_to(side, shape).astype(vector.dtype)
-                side = entries[index].take(side) if index in entries else side.ravel()
-                vector[place] = tighter(vector[place], side)
-    return None if Bounds(lower, upper).is_open else VectorBounds(lower, upper)
+def _compact(side: np.ndarray) -> np.ndarray:
+    """Cut each axis along which nothing changes, so that equal bounds look alike."""
+    for axis in range(side.ndim if side.size > 1 else 0):
+        if (side == (first := side.take([0], axis))).all():
+            side = first
+    return side.reshape(()) if side.size == 1 else side
+
+
+def _key(bounds: Bounds) -> tuple[object, ...]:
+    return tuple((x.dtype, x.shape, x.tobytes()) for x in bounds.sides)
+
+
+class _Run(NamedTuple):
+    """Entries that lie side by side, and a shape that their bounds broadcast to."""
+
+    start: int
+    shape: Shape
+    bounds: Bounds
+
+    @property
+    def stop(self) -> int:
+        return self.start + math.prod(self.shape)
+
+
+# Entries that are mapped together: a start and a shape, or `None` to go by indices.
+_Place = tuple[int, Shape] | None
+_Group = tuple[Any, Interval]  # the indices or `None`, and the bounds
+
+
+class VectorBounds:
+    """The bounds of each leaf that has any, by its index, as hashable metadata."""
+
+    def __init__(self, by_leaf: Mapping[int, Bounds], plan: Plan) -> None:
+        self.by_leaf = {
+            leaf: Bounds(*map(_compact, bounds.sides))
+            for leaf, bounds in by_leaf.items()
+            if plan.sizes[leaf] and not bounds.is_open
+        }
+        self._plan = plan
+        self._key = tuple((leaf, _key(b)) for leaf, b in self.by_leaf.items())
+        self._groups: dict[bool, tuple[tuple[_Place, ...], list[_Group]]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self.by_leaf)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, VectorBounds) and self._key == other._key
+
+    def whole(self, side: int, dtype: np.dtype) -> np.ndarray:
+        """The lower (0) or the upper (1) bound of every entry."""
+        vector = np.full(self._plan.size, np.inf if side else -np.inf, dtype)
+        for run in self._runs():
+            vector[run.start : run.stop].reshape(run.shape)[...] = run.bounds.sides[
+                side
+            ]
+        return vector
+
+    def _runs(self) -> list[_Run]:
+        runs: list[_Run] = []
+        for leaf, bounds in self.by_leaf.items():
+            run = _Run(self._plan.offsets[leaf], self._plan.shapes[leaf], bounds)
+            if not (bounds.lower.ndim or bounds.upper.ndim):
+                goes_on = runs and runs[-1].stop == run.start
+                is_same = goes_on and _key(runs[-1].bounds) == _key(bounds)
+                start = runs.pop().start if is_same else run.start
+                run = _Run(start, (run.stop - start,), bounds)
+            runs.append(run)
+        return runs
+
+    def _on_host(self) -> Iterator[tuple[_Place, np.ndarray | None, Bounds]]:
+        runs = sorted(self._runs(), key=lambda run: run.start - run.stop)
+        long = [run for run in runs[:_MAX_SLICES] if run.stop - run.start >= _LONG]
+        yield from (((run.start, run.shape), None, run.bounds) for run in long)
+        rest = sorted(runs[len(long) :], key=lambda run: run.start)
+        for dtype in dict.fromkeys(run.bounds.lower.dtype for run in rest):
+            alike = [run for run in rest if run.bounds.lower.dtype == dtype]
+            indices = np.concatenate([np.arange(r.start, r.stop) for r in alike])
+            sides = (
+                np.concatenate(
+                    [np.broadcast_to(r.bounds.sides[i], r.shape).ravel() for r in alike]
+                )
+                for i in (0, 1)
+            )
+            bounds = Bounds(*map(_compact, sides))
+            if alike[-1].stop - alike[0].start == len(indices):
+                yield (alike[0].start, indices.shape), None, bounds
+            else:
+                yield None, indices, bounds
+
+    def groups(self) -> tuple[tuple[_Place, ...], list[_Group]]:
+        """The last two arguments of the programs below. They go to the device once."""
+        if (x64 := x64_is_on()) not in self._groups:
+            found = list(self._on_host())
+            groups = [(indices, bounds.interval()) for _, indices, bounds in found]
+            self._groups[x64] = tuple(place for place, *_ in found), on_device(groups)
+        return self._groups[x64]
+
+
+def _take(vector: Array, place: _Place, indices: Array | None) -> Array:
+    if place is None:
+        return replicated(vector).at[..., indices].get(mode="promise_in_bounds")
+    start, shape = place
+    if shape == vector.shape[-1:]:
+        return vector
+    piece = replicated(vector)[..., start : start + math.prod(shape)]
+    return piece.reshape(*vector.shape[:-1], *shape)
+
+
+def _put(vector: Array, place: _Place, indices: Array | None, piece: Array) -> Array:
+    piece = piece.astype(vector.dtype)
+    if place is None:
+        entries = replicated(vector).at[..., indices]
+        return entries.set(piece, indices_are_sorted=True, unique_indices=True)
+    start, shape = place
+    if shape == vector.shape[-1:]:
+        return piece
+    piece = piece.reshape(*vector.shape[:-1], math.prod(shape))
+    return jax.lax.dynamic_update_slice_in_dim(replicated(vector), piece, start, -1)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def constrain_vector(
+    u: Array, places: Sequence[_Place], groups: Sequence[_Group]
+) -> Array:
+    x = u
+    for place, (indices, interval) in zip(places, groups, strict=True):
+        x = _put(x, place, indices, constrain(_take(u, place, indices), interval))
+    return x
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def unconstrain_vector(
+    x: Array, places: Sequence[_Place], groups: Sequence[_Group]
+) -> tuple[Array, Array]:
+    """Also tells whether every entry is strictly inside its bounds."""
+    u, are_inside = x, jnp.array(True)
+    for place, (indices, interval) in zip(places, groups, strict=True):
+        piece, is_inside = unconstrain(_take(x, place, indices), interval)
+        u, are_inside = _put(u, place, indices, piece), are_inside & is_inside
+    return u, are_inside
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def log_det_vector(
+    u: Array, places: Sequence[_Place], groups: Sequence[_Group]
+) -> Array:
+    total = jnp.zeros(u.shape[:-1], at_least_float32(u.dtype))
+    for place, (indices, interval) in zip(places, groups, strict=True):
+        slopes = log_slopes(_take(u, place, indices), interval)
+        total += slopes.sum(range(total.ndim, slopes.ndim)).astype(total.dtype)
+    return total
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def zeros(shape: Shape, dtype: np.dtype) -> Array:
+    """`jnp.zeros`, which would send its zero from the host at each call."""
+    return jnp.zeros(shape, dtype)

@@ -17,6 +17,7 @@ from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
 from jarp_eqx._core._arrays import (
+    AnyArray,
     is_complex,
     is_number_list,
     is_numeric,
@@ -57,7 +58,7 @@ _type_of = operator.attrgetter("aval.shape", "aval.dtype")  # an array's own are
 
 
 _identity = operator.attrgetter(
-    "static", "array_shapes", "selected", "recorded_plan", "entries", "limits"
+    "static", "array_shapes", "selected", "recorded_plan", "entries", "bounds"
 )
 
 
@@ -74,13 +75,13 @@ class Layout:
         selected: tuple[bool, ...],
         plan: Plan,
         entries: Mapping[int, EntryMask],
-        limits: VectorBounds | None,
+        bounds: VectorBounds,
     ) -> None:
         self.static = static
         self.array_shapes, self.selected = array_shapes, selected  # for each array
         self.recorded_plan = plan  # in which a masked leaf is a row of its entries
         self.entries = entries  # by position among the selected leaves
-        self.limits = limits
+        self.bounds = bounds
         self._had_x64 = x64_is_on()
         self._reads = 0
         self._known: tuple[Guard, list[object], list[bool]] | None = None
@@ -90,7 +91,7 @@ class Layout:
 
     def __hash__(self) -> int:
         return hash(
-            (self.static, self.recorded_plan, self.limits, *self.entries.values())
+            (self.static, self.recorded_plan, self.bounds, *self.entries.values())
         )
 
     def __eq__(self, other: object) -> bool:
@@ -141,14 +142,8 @@ class Layout:
         whole = compress(of_arrays, map(operator.not_, self.selected))
         return [*map(shown, whole), *map(self.path_of, self.entries)]
 
-    def bounds(self) -> VectorBounds:
-        if self.limits is not None:
-            return self.limits
-        lower = np.full(self.plan.size, -np.inf, real_dtype(self.plan.dtype))
-        return VectorBounds(lower, -lower)
-
-    def as_vector(self, given: Vector) -> jax.Array:
-        """Check the argument of a function of the bounds, and give it a float dtype."""
+    def check_vector(self, given: Vector) -> tuple[AnyArray, np.dtype]:
+        """The argument of a function of the bounds, and the dtype to give it."""
         refuse_masked(given, "The vector")
         array = given if isinstance(given, jax.Array) else np.asarray(given)
         if array.shape[-1:] != (self.plan.size,) or not is_numeric(array.dtype):
@@ -158,10 +153,10 @@ class Layout:
                 "structure.ravel(tree)."
             )
         if not is_complex(array.dtype):
-            return jnp.array(array, real_dtype(self.plan.dtype))
-        if self.limits is not None:
+            return array, real_dtype(self.plan.dtype)
+        if self.bounds:
             raise TypeError("Bounds need a real vector: ravel with split_complex=True.")
-        return jnp.array(array)
+        return array, jax.dtypes.canonicalize_dtype(array.dtype)
 
     def ravel(self, tree: PyTree) -> jax.Array:
         """The vector of a tree like the recorded one, where `None` is zeros."""

@@ -4,6 +4,7 @@ It shares no buffer with any tree, since donating that tree would delete it.
 
 Format 1 is `(static, selected, shapes, dtype names, split_complex, arrays left out)`.
 Format 2 adds entry masks, bounds, and which of those arrays were 64-bit JAX arrays.
+Format 3 has the bounds by leaf, where format 2 has two whole vectors.
 """
 
 import contextlib
@@ -26,11 +27,12 @@ from jarp_eqx._core._arrays import (
     to_host_array,
     x64_is_on,
 )
+from jarp_eqx._core._bounds import Bounds
 from jarp_eqx._core._metadata import Box
 from jarp_eqx._core._selection import EntryMask
 from jarp_eqx._internals import is_tracing
 from jarp_eqx._ravel._bounds import VectorBounds
-from jarp_eqx._ravel._kernels import plan_for
+from jarp_eqx._ravel._kernels import Plan, plan_for
 from jarp_eqx._ravel._layout import Layout
 
 # An array, or the bytes of a NumPy array that JAX cannot take as it is.
@@ -111,11 +113,11 @@ def same_array(a: Any, b: Any) -> bool:
     return gathered(a).tobytes() == gathered(b).tobytes()
 
 
-FORMAT = 2
+FORMAT = 3
 
 
 def to_stored(layout: Layout, left_out: tuple[LeftOut, ...]) -> tuple[object, ...]:
-    plan, limits = layout.recorded_plan, layout.limits
+    plan = layout.recorded_plan
     pairs = list(map(_pickled, left_out))
     return (
         *(FORMAT, layout.static, layout.selected, plan.shapes),
@@ -123,7 +125,7 @@ def to_stored(layout: Layout, left_out: tuple[LeftOut, ...]) -> tuple[object, ..
         plan.split_complex,
         tuple(array for array, _ in pairs),
         {leaf: entries.mask() for leaf, entries in layout.entries.items()},
-        limits and (limits.lower, limits.upper),
+        {leaf: bounds.sides for leaf, bounds in layout.bounds.by_leaf.items()},
         [was_jax for _, was_jax in pairs],
     )
 
@@ -136,7 +138,7 @@ def from_stored(version: int, *fields: Any) -> tuple[Layout, list[LeftOut]]:
         )
     if version == 1:
         fields = *fields, {}, None, [False] * len(fields[-1])
-    static, selected, shapes, names, split_complex, left_out, masks, limits, was_jax = (
+    static, selected, shapes, names, split_complex, left_out, masks, sides, was_jax = (
         fields
     )
     dtypes = list(map(jnp.dtype, names))
@@ -145,9 +147,22 @@ def from_stored(version: int, *fields: Any) -> tuple[Layout, list[LeftOut]]:
     array_shapes = tuple(next(sources[flag]) for flag in selected)
     left_out = list(map(_unpickled, left_out, was_jax))
     with jax.enable_x64(x64_is_on() or not WIDE_DTYPES.isdisjoint(dtypes)):
+        plan = plan_for(shapes, dtypes, split_complex)
+        sides = sides if version > 2 else _sides_by_leaf(sides, plan)
         layout = Layout(
-            *(static, array_shapes, selected, plan_for(shapes, dtypes, split_complex)),
+            *(static, array_shapes, selected, plan),
             {leaf: EntryMask(mask) for leaf, mask in masks.items()},
-            limits and VectorBounds(*limits),
+            VectorBounds({leaf: Bounds(*pair) for leaf, pair in sides.items()}, plan),
         )
     return layout, left_out
+
+
+def _sides_by_leaf(
+    vectors: Sequence[np.ndarray] | None, plan: Plan
+) -> dict[int, list[np.ndarray]]:
+    rows = enumerate(zip(plan.slices, plan.shapes, plan.dtypes, strict=True))
+    return {
+        leaf: [vector[place].reshape(shape).astype(dtype) for vector in vectors]
+        for leaf, (place, shape, dtype) in rows
+        if vectors is not None and jnp.issubdtype(dtype, jnp.floating)
+    }

@@ -19,15 +19,19 @@ from jaxtyping import PyTree
 from jarp_eqx._core._arrays import (
     WIDE_DTYPES,
     AnyArray,
+    at_least_float32,
+    eager_if_concrete,
     gathered,
+    has_tracers,
     is_number_list,
     is_numeric,
     refuse_masked,
 )
-from jarp_eqx._core._bounds import BoundsLike, constrain, log_det, unconstrain
+from jarp_eqx._core._bounds import Bounds, BoundsLike
 from jarp_eqx._core._partition import Flat, flatten_in_order, partition_flat
 from jarp_eqx._core._paths import (
     Part,
+    Patterns,
     always,
     fixes_or_bounds,
     leaf_parts,
@@ -39,12 +43,21 @@ from jarp_eqx._core._selection import (
     Choice,
     EntryMask,
     accepts,
+    bounds_at,
     is_predicate,
     select_leaves,
 )
 from jarp_eqx._internals import is_staging
-from jarp_eqx._ravel._bounds import vector_bounds
+from jarp_eqx._ravel._bounds import (
+    VectorBounds,
+    constrain_vector,
+    log_det_vector,
+    real_dtype,
+    unconstrain_vector,
+    zeros,
+)
 from jarp_eqx._ravel._kernels import (
+    Plan,
     Shape,
     Vector,
     attribute_of_each,
@@ -137,12 +150,25 @@ class Structure(Generic[_T]):
     @property
     def lower(self) -> jax.Array:
         """The lower bound of each entry, which is `-inf` where there is none."""
-        return jnp.array(self._layout.bounds().lower)
+        return self._side(0)
 
     @property
     def upper(self) -> jax.Array:
         """The upper bound of each entry, which is `inf` where there is none."""
-        return jnp.array(self._layout.bounds().upper)
+        return self._side(1)
+
+    def _side(self, side: int) -> jax.Array:
+        return jnp.asarray(self._bounds.whole(side, real_dtype(self.dtype)))
+
+    @property
+    def _bounds(self) -> VectorBounds:
+        return self._layout.bounds
+
+    def _as_vector(self, given: Vector) -> jax.Array:
+        array, dtype = self._layout.check_vector(given)
+        # JAX may share NumPy's memory, and with no bounds this is the user's result.
+        needs_copy = isinstance(array, np.ndarray) or not self._bounds
+        return (jnp.array if needs_copy else jnp.asarray)(array, dtype)
 
     def _is_vector(
         self, value: AnyArray, as_leaf: Callable[[Shape, Shape], bool]
@@ -268,8 +294,8 @@ class Structure(Generic[_T]):
             >>> structure.constrain([0.0, 0.0])
             Array([2., 1.], dtype=float32)
         """
-        u, limits = self._layout.as_vector(u), self._layout.limits
-        return constrain(u, limits.lower, limits.upper) if limits else u
+        u = self._as_vector(u)
+        return constrain_vector(u, *self._bounds.groups()) if self._bounds else u
 
     def unconstrain(self, x: Vector) -> jax.Array:
         """Invert [`constrain`][jarp_eqx.Structure.constrain].
@@ -282,15 +308,19 @@ class Structure(Generic[_T]):
             >>> structure.unconstrain([2.0, 1.0])
             Array([0., 0.], dtype=float32)
         """
-        vector, limits = self._layout.as_vector(x), self._layout.limits
-        if limits is None:
-            return vector
-        if not isinstance(x, jax.core.Tracer):
-            limits.require_inside(
-                gathered(x).astype(vector.dtype),
-                lambda position: name_at(self._layout, position),
-            )
-        return unconstrain(vector, limits.lower, limits.upper)
+        if not self._bounds:
+            return self._as_vector(x)
+        with eager_if_concrete(x):
+            x = self._as_vector(x)
+            u, is_inside = unconstrain_vector(x, *self._bounds.groups())
+            if has_tracers(x) or gathered(is_inside):
+                return u
+        sides = (self._bounds.whole(side, x.dtype) for side in (0, 1))
+        raise Bounds(*sides).refusal(
+            x,
+            lambda index: f"unconstrain: {name_at(self._layout, int(index[-1]))}",
+            u,
+        )
 
     def log_det(self, u: Vector) -> jax.Array:
         """The log of the Jacobian determinant of `constrain`, for each vector.
@@ -302,8 +332,10 @@ class Structure(Generic[_T]):
             >>> structure.log_det([1.0, 2.0])
             Array(3., dtype=float32)
         """
-        u, limits = self._layout.as_vector(u), self._layout.bounds()
-        return log_det(u.real, limits.lower, limits.upper)
+        if self._bounds:
+            return log_det_vector(self._as_vector(u), *self._bounds.groups())
+        array, dtype = self._layout.check_vector(u)
+        return zeros(array.shape[:-1], at_least_float32(dtype))
 
     def table(self, /, **columns: Vector) -> Table:
         """Tabulate vectors by entry, as text or in a notebook as HTML.
@@ -449,11 +481,11 @@ def ravel(
             stacklevel=2,
         )
     chosen = list(compress(leaf_parts(found), is_chosen))
-    limits = vector_bounds(
-        found, chosen, plan, entries, {} if bounds is None else bounds
-    )
+    by_leaf = _bounds_by_leaf(found, chosen, plan, entries, bounds)
     shapes = tuple(getattr(x, "shape", ()) for x in arrays) if left_out else plan.shapes
-    layout = Layout(static, shapes, selected, plan, entries, limits)
+    layout = Layout(
+        static, shapes, selected, plan, entries, VectorBounds(by_leaf, plan)
+    )
     return join_leaves(leaves, plan, (), layout.path_of), assemble(
         layout, map(private_copy, left_out)
     )
@@ -473,6 +505,26 @@ def _parts_and_choices(
     if select is eqx.is_array:
         return [], []
     return [], [accepts(select, leaf) for leaf in flat.leaves]
+
+
+def _bounds_by_leaf(
+    found: Sequence[Part],
+    chosen: Sequence[Part],
+    plan: Plan,
+    entries: Mapping[int, EntryMask],
+    given: Mapping[str, BoundsLike | None] | None,
+) -> dict[int, Bounds]:
+    if given is None and not any(p.declared and p.declared.bounds for p in found):
+        return {}
+    patterns = Patterns.of(given, "ravel(bounds=)", '{"**.rate": (0, None)}')
+    patterns.check([part.path for part in found])
+    by_leaf = {}
+    for index, leaf in enumerate(chosen):
+        if bounds := bounds_at(found, [leaf], plan.dtypes[index], patterns):
+            if index in entries:
+                bounds = Bounds(*map(entries[index].take_compact, bounds.sides))
+            by_leaf[index] = bounds
+    return by_leaf
 
 
 def _refuse_masked_leaves(tree: PyTree, flat: Flat) -> None:
