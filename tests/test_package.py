@@ -25,8 +25,8 @@ PUBLIC = {
         capture checkpoint collect fold grad inject memoize override patch tag tagged
     """,
     jarp.tree: """
-        combine describe diff find is_data mask partition select stack take unstack
-        where
+        combine describe diff find is_data label mask partition select stack take
+        unstack where
     """,
 }
 

@@ -152,3 +152,57 @@ def test_optax_decays_only_what_the_mask_names():
     updates, _ = decay.update(zeros, decay.init(params), params)
     assert_same(updates.head.weight, NET.head.weight)
     assert not updates.head.bias.any()
+
+
+class TestLabel:
+    def test_each_array_gets_the_last_pattern_and_metadata_stays(self):
+        tree = {"z": models.Decay(), "a": [jnp.arange(2), "m", 0.5, np.ones(1)]}
+        labels = jarp.tree.label(tree, {"z": "slow", "**.fraction": "fast", "a.0": 7})
+        assert list(labels) == ["z", "a"]
+        assert jax.tree.leaves(labels["z"]) == ["slow", "fast", "slow"]
+        assert labels["a"] == [7, "m", 0.5, None]
+
+    def test_abstract_arrays_and_an_optimiser_state_take_partition_specs(self):
+        params = {"head.weight": jnp.ones((8, 2)), "head.bias": jnp.ones(2)}
+        both = jax.eval_shape(lambda: (params, optax.adam(0.1).init(params)))
+        specs = jarp.tree.label(both, {"**": jax.P(), "**.weight": jax.P("i")})
+        expected = {"head.weight": jax.P("i"), "head.bias": jax.P()}
+        assert specs[0] == specs[1][0].mu == expected
+        assert specs[1][0].count == jax.P()
+
+    def test_optax_partition_on_a_marked_model(self):
+        model = models.net()
+        trained = eqx.filter(model, mask(model))
+        optimiser = optax.partition(
+            {"slow": optax.set_to_zero(), "fast": optax.sgd(1.0)},
+            jarp.tree.label(trained, {"**": "slow", "head": "fast"}),
+        )
+        updates, _ = optimiser.update(trained, optimiser.init(trained))
+        assert_same(updates.head.weight, -model.head.weight)
+        assert not updates.blocks[0].gain.any()
+
+    def test_bad_input(self):
+        with pytest.raises(ValueError, match=r"label: .*nearest paths are 'head'"):
+            jarp.tree.label(models.net(), {"haed": 1})
+        with pytest.raises(TypeError, match="label takes values by pattern"):
+            jarp.tree.label(models.net(), "head")
+
+    def test_replace_points_to_label(self):
+        with pytest.raises(TypeError, match=r"Block\.gain.*jarp\.tree\.label"):
+            jarp.replace(models.net(), {"**.gain": "slow"})
+
+
+@pytest.mark.parametrize("pattern", ["*", "head", "**.bias", "head.*", "*.w*", "b"])
+def test_a_dotted_key_counts_as_its_parts(pattern):
+    one = jnp.ones(())
+    nested = {"b": one, "head": {"bias": one, "weight": one}}
+    flat = {"b": one, "head.bias": one, "head.weight": one}
+    expected = jax.tree.leaves(mask(nested, pattern))
+    assert list(mask(flat, pattern).values()) == expected
+    assert [key in find(flat, pattern) for key in flat] == expected
+    assert list(map(bool, jarp.tree.label(flat, {pattern: 1}).values())) == expected
+    assert [x is None for x in jarp.replace(flat, {pattern: None}).values()] == expected
+
+
+def test_replace_reaches_a_dotted_key():
+    assert jarp.replace({"a.w": 1, "b": 2}, {"*": 0}) == {"a.w": 0, "b": 0}

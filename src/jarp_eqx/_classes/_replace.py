@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
@@ -147,6 +147,16 @@ def copy_with(module: _M, values: Mapping[str, object]) -> _M:
     return new
 
 
+def _converted(field: dataclasses.Field[Any], value: object) -> object:
+    convert = field.metadata.get("converter")
+    try:
+        return value if convert is None else convert(value)
+    except TypeError as error:
+        if "expected numbers" not in str(error):
+            raise
+        raise TypeError(f"{error} To label the arrays, use jarp.tree.label.") from None
+
+
 def _change_fields(module: _M, changes: Mapping[str, object]) -> _M:
     fields = {field.name: field for field in dataclasses.fields(module)}  # pyright: ignore[reportArgumentType]
     if unknown := changes.keys() - fields.keys():
@@ -162,14 +172,7 @@ def _change_fields(module: _M, changes: Mapping[str, object]) -> _M:
                 f"{type(module).__name__}.{name} is static, so no transform will see "
                 "the array that is put in it. Convert it with .tolist()."
             )
-    converters = {name: fields[name].metadata.get("converter") for name in changes}
-    new = copy_with(
-        module,
-        {
-            n: c(changes[n]) if c is not None else changes[n]
-            for n, c in converters.items()
-        },
-    )
+    new = copy_with(module, {n: _converted(fields[n], changes[n]) for n in changes})
     if hasattr(new, "__jarp_kind__"):
         check_changed_fields(new, module, changes)
     _check_invariants(new, module)
@@ -202,7 +205,7 @@ def _change_parts(tree: _T, rules: list[tuple[str, object]]) -> _T:
         winners: list[int | None] = []  # for each part, the rule that removes it
         for index, part in enumerate(found):
             seen.append(part.path)
-            naming = [i for i in patterns.naming(part.path) if i > after]
+            naming = [i for i in patterns.naming_part(found, part) if i > after]
             winner = winners[part.parent] if index else None
             if winner is None and naming:
                 winner = max(naming)

@@ -336,18 +336,31 @@ class Patterns:
             found = self._covering[path] = sorted({*above, *own}) if own else above
         return found
 
-    def winner(self, path: str, fixed: Sequence[Part] = ()) -> int | None:
-        """The one rule for what a pattern covers: the last that reaches this path.
+    def naming_part(self, found: Sequence[Part], part: Part) -> list[int]:
+        """Those that name a part. A dict key with dots counts as its segments."""
+        above = len(found[part.parent].path) if part.parent >= 0 else len(part.path)
+        path, indices = part.path, self.naming(part.path)
+        while len(path := path.rpartition(".")[0]) > above:
+            indices = indices + self.naming(path)
+        return indices
 
-        Pass the `fixed` fields that it lies in when choosing what to train. Only a
-        pattern that spells them out, or that says `False`, reaches into those.
+    def reaching(self, path: str, fixed: Sequence[Part] = ()) -> list[int]:
+        """The one rule for what a pattern covers. The last of these patterns wins.
+
+        Pass the `fixed` fields that the path lies in when choosing what to train. Only
+        a pattern that spells them out, or that says `False`, reaches into those.
         """
-        for index in reversed(self.covering(path)):
-            if not fixed or is_false(self.values[index]):
-                return index
-            if self.spells_out(index, [field.path for field in fixed]):
-                return index
-        return None
+        if not fixed:
+            return self.covering(path)
+        names = [field.path for field in fixed]
+        return [
+            index
+            for index in self.covering(path)
+            if is_false(self.values[index]) or self.spells_out(index, names)
+        ]
+
+    def winner(self, path: str, fixed: Sequence[Part] = ()) -> int | None:
+        return max(self.reaching(path, fixed), default=None)
 
     def value_at(self, path: str, default: object = None) -> Any:
         index = self.winner(path)

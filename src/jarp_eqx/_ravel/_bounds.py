@@ -1,10 +1,9 @@
 """The bounds of a whole vector, kept for its bounded leaves alone."""
 
-from typing import Any
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp

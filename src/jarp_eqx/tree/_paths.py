@@ -1,12 +1,13 @@
-"""`find` and `mask`: the parts of a tree that patterns name."""
+"""`find`, `mask` and `label`: the parts of a tree that patterns name."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
-from jarp_eqx._core._arrays import flatten, is_shaped
+from jarp_eqx._core._arrays import PyTreeDef, flatten, is_shaped
+from jarp_eqx._core._partition import flatten_in_order
 from jarp_eqx._core._paths import (
     Part,
     Patterns,
@@ -39,13 +40,11 @@ def find(tree: PyTree, patterns: str | Iterable[str], /) -> dict[str, Any]:
     """
     wanted, found, matches = Patterns(patterns, "find"), parts(tree, opens=always), {}
     for part in found[1:] if found[0].is_node else found:
-        above = wanted.covering(found[part.parent].path) if part.parent >= 0 else []
-        # A dict key with a dot in it has segments that are no node of their own.
-        if len(wanted.covering(part.path)) > len(above) or wanted.naming(part.path):
+        if wanted.naming_part(found, part):
             if part.path in matches:
                 raise same_path(part.path)
             matches[part.path] = part.value
-    wanted.require_matches(part.path for part in found)
+    wanted.check([part.path for part in found])
     return matches
 
 
@@ -90,3 +89,32 @@ def mask(
         )
 
     return flatten(tree)[1].unflatten(map(is_trained, leaf_parts(found)))
+
+
+def label(tree: _T, labels: Mapping[str, object], /) -> _T:
+    """Give the same tree with a value of your choice at each array, fixed ones too.
+
+    It serves `optax.partition`, and `PartitionSpec`s. Metadata stays as it is, and no
+    converter or check runs.
+
+    Args:
+        tree: Any PyTree, such as a model, its `params`, or an optimiser's state.
+        labels: Values by pattern, as in [`find`][jarp_eqx.tree.find]. The later
+            pattern wins, and an array that none covers gets `None`.
+
+    Raises:
+        ValueError: If a pattern matches nothing.
+
+    Examples:
+        >>> params = {"body.w": jnp.ones(2), "head.w": jnp.ones(2)}
+        >>> jarp.tree.label(params, {"**": "slow", "head": "fast"})
+        {'body.w': 'slow', 'head.w': 'fast'}
+    """
+    found = parts(tree, opens=always)
+    patterns = Patterns.of(labels, "label", '{"**": "slow", "head": "fast"}')
+    patterns.check([part.path for part in found])
+    spec: PyTreeDef = flatten_in_order(tree).spec
+    return spec.unflatten(
+        patterns.value_at(leaf.path) if is_shaped(leaf.value) else leaf.value
+        for leaf in leaf_parts(found)
+    )
