@@ -202,3 +202,47 @@ def test_a_predicate_means_the_same_under_jit(select):
     }
     flat = jarp.filter_jit(lambda tree: jarp.ravel(tree, select=select)[0])(tree)
     assert_same(flat, jarp.ravel(tree, select=select)[0])
+
+
+@pytest.mark.parametrize(
+    ("options", "names"),
+    [
+        ({"exclude": "x"}, "k[0] k[1] k[2]"),
+        ({"exclude": ["x[0]", "k[1]", "k[-1]"]}, "x[1,0] x[1,1] k[0]"),
+        ({"select": ["k[0]", "k[2]", "*x[1, 0]"]}, "x[1,0] k[0] k[2]"),
+        ({"select": {"k": True, "k[1]": False}}, "k[0] k[2]"),
+        ({"select": {"k[1]": False, "k": True}}, "k[0] k[1] k[2]"),
+        ({"select": {"k"}, "exclude": {"k": np.arange(3) > 0}}, "k[0]"),
+        ({"select": ["k[0]", "x[0,0]"], "exclude": "k[0]"}, "x[0,0]"),
+        ({"exclude": lambda leaf: leaf.ndim == 2}, "k[0] k[1] k[2]"),
+    ],
+)
+def test_exclude_and_entry_names(options, names):
+    mesh = models.Mesh([[1, 2], [3, 4]], [5, 6, 7])
+    flat, structure = jarp.ravel(mesh, **options)
+    assert structure.names == names.split()
+    assert flat.tolist() == [eval(name, vars(mesh).copy()) for name in names.split()]
+    assert_same(structure.unravel(flat), mesh)
+
+
+def test_an_entry_name_reaches_a_fixed_field_and_yields_to_a_key():
+    class Rod(jarp.Module):
+        k: jax.Array = jarp.array(trainable=False)
+
+    assert jarp.ravel(Rod([1.0, 2.0]), select="k[1]")[0].tolist() == [2]
+    tree = {"k": jnp.zeros(2), "k[1]": jnp.ones(())}
+    assert jarp.ravel(tree, select="k[1]")[0].tolist() == [1]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"select": "k.0[2]"}, r"k\.0\[2\], but the shape of k\.0 is \(2,\)"),
+        ({"exclude": "k.0[0,0]"}, r"`exclude` names k\.0\[0,0\]"),
+        ({"select": "k[0]"}, r"'k\[0\]' matches nothing.*'k\.0'"),
+        ({"exclude": "q"}, r"ravel\(exclude=\): the pattern 'q' matches nothing"),
+    ],
+)
+def test_bad_exclusions_and_entry_names(options, message):
+    with pytest.raises(ValueError, match=message):
+        jarp.ravel({"k": [jnp.ones(2)]}, **options)

@@ -2,8 +2,9 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeGuard
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from typing import Any, Literal, TypeAlias, TypeGuard
 
 import equinox as eqx
 import jax
@@ -18,6 +19,8 @@ from jarp_eqx._core._arrays import (
     PyTreeDef,
     flatten,
     is_numeric,
+    is_shaped,
+    kind_rank,
     replicated,
 )
 from jarp_eqx._core._bounds import Bounds
@@ -33,7 +36,7 @@ from jarp_eqx._core._paths import (
     shown,
 )
 from jarp_eqx._internals import ask_predicate
-from jarp_eqx._text import described, short
+from jarp_eqx._text import described, entry_name, short
 
 
 def spread(prefix: PyTree, treedef: PyTreeDef) -> list[tuple[Any, int]] | None:
@@ -73,8 +76,10 @@ def no_prefix(subject: str, prefix: PyTree, tree: PyTree) -> ValueError:
 
 # All of a leaf, none of it, or the entries under a mask of its shape.
 Choice = bool | np.ndarray
-# What `select` says about one leaf, and whether it says so of that leaf alone.
-_Rule = tuple[Any, bool]
+# Patterns, a dict by pattern, a predicate, or a prefix tree.
+Selection: TypeAlias = str | Iterable[str] | Callable[[PyTree], object] | PyTree
+
+_ENTRY_NAME = re.compile(r"(.*)\[(-?\d+(?:, ?-?\d+)*)\]")
 
 
 def is_predicate(select: object, tree: PyTree) -> bool:
@@ -82,101 +87,182 @@ def is_predicate(select: object, tree: PyTree) -> bool:
     return callable(select) and type(select) is not type(tree)
 
 
-def accepts(predicate: Callable[[Any], object], leaf: PyTree) -> bool:
-    return _is_numeric(leaf) and ask_predicate(predicate, leaf)
-
-
-def _is_numeric(leaf: PyTree) -> bool:
+def is_numeric_leaf(leaf: PyTree) -> bool:
     return is_numeric(leaf.dtype) if eqx.is_array(leaf) else isinstance(leaf, NUMBERS)
 
 
-def select_leaves(found: Sequence[Part], select: object) -> list[Choice]:
-    """Decide for each leaf of the tree whose parts were `found`."""
-    leaves = leaf_parts(found)
-    return list(map(_choice, leaves, _rules(found, leaves, select)))
+def is_inexact_leaf(leaf: PyTree) -> bool:
+    if is_shaped(leaf):
+        return kind_rank(leaf.dtype) in (2, 3)
+    return isinstance(leaf, float | complex)
 
 
-def _rules(
-    found: Sequence[Part], leaves: Sequence[Part], select: Any
-) -> Iterator[_Rule]:
-    tree = found[0].value
-    if isinstance(select, str):
-        select = [select]
-    if isinstance(select, list | tuple) and {*map(type, select)} == {str}:
-        return _by_pattern(found, leaves, select, [True] * len(select))
-    if is_predicate(select, tree):
-        values = [(select, 0)] * len(leaves)
-    elif (values := spread(select, jax.tree.structure(tree))) is None:
-        if is_by_pattern(select):
-            return _by_pattern(found, leaves, list(select), list(select.values()))
-        raise no_prefix("`select`", select, tree)
-
-    def rule(leaf: Part, value: object, depth: int) -> _Rule:
-        fixed = fixed_fields(found, leaf)  # only a `True` of its own reaches one
-        is_skipped = any(callable(value) or depth < field.depth for field in fixed)
-        return False if is_skipped else value, depth == leaf.depth
-
-    return (rule(leaf, *pair) for leaf, pair in zip(leaves, values, strict=True))
+def is_nothing(exclude: object) -> bool:
+    return exclude is None or (isinstance(exclude, tuple | list) and not exclude)
 
 
-def _by_pattern(
+def select_leaves(
     found: Sequence[Part],
-    leaves: Sequence[Part],
-    texts: Sequence[str],
-    values: Sequence[object],
-) -> Iterator[_Rule]:
-    patterns = Patterns(texts, "ravel(select=)", values)
-    patterns.check([part.path for part in found])
-    for part in found:
-        if part.in_metadata and isinstance(part.value, float):
-            for index in patterns.naming(part.path):
-                is_named = patterns.spells_out(index, [part.path])
-                if is_named and not is_false(values[index]):
-                    raise ValueError(
-                        f"`select` names {part.path}, but a static() or auto() field "
-                        "holds that number as metadata. Make it an array."
+    select: Selection,
+    exclude: Selection,
+    caller: str,
+    can_take: Callable[[PyTree], bool],
+) -> list[Choice]:
+    """Decide for each leaf of the tree whose parts were `found`."""
+    chosen = _Reader(found, caller, "select", can_take).choices(select)
+    if is_nothing(exclude):
+        return chosen
+    excluded = _Reader(found, caller, "exclude", can_take).choices(exclude)
+    return [
+        wanted if unwanted is False else _simplified(wanted & ~np.asarray(unwanted))
+        for wanted, unwanted in zip(chosen, excluded, strict=True)
+    ]
+
+
+def _simplified(mask: Any) -> Choice:
+    return mask if mask.ndim and mask.any() and not mask.all() else bool(mask.all())
+
+
+class _Reader:
+    """Reads one `select` or `exclude` against a tree.
+
+    They differ in that `select` spares fixed fields and Python floats, unless it names
+    them.
+    """
+
+    def __init__(
+        self,
+        found: Sequence[Part],
+        caller: str,
+        option: Literal["select", "exclude"],
+        can_take: Callable[[PyTree], bool],
+    ) -> None:
+        self.found, self.leaves, self.can_take = found, leaf_parts(found), can_take
+        self.subject, self.option = f"{caller}({option}=)", f"`{option}`"
+        self.selects = option == "select"
+
+    def choices(self, given: Any) -> list[Choice]:
+        tree = self.found[0].value
+        if isinstance(given, str | Set | Iterator):
+            given = [given] if isinstance(given, str) else list(given)
+        if isinstance(given, list | tuple) and {*map(type, given)} <= {str}:
+            return self._by_pattern(list(given), [True] * len(given))
+        if is_predicate(given, tree):
+            values = [(given, 0)] * len(self.leaves)
+        elif (values := spread(given, jax.tree.structure(tree))) is None:
+            if is_by_pattern(given):
+                return self._by_pattern(list(given), list(given.values()))
+            raise no_prefix(self.option, given, tree)
+
+        def choice(leaf: Part, value: object, depth: int) -> Choice:
+            # Only a `True` of its own reaches a fixed field.
+            if any(callable(value) or depth < f.depth for f in self._fixed(leaf)):
+                return False
+            return self._choice(leaf, value, is_named=depth == leaf.depth)
+
+        return [choice(x, *pair) for x, pair in zip(self.leaves, values, strict=True)]
+
+    def _fixed(self, leaf: Part) -> list[Part]:
+        return fixed_fields(self.found, leaf) if self.selects else []
+
+    def _by_pattern(self, texts: list[str], values: list[object]) -> list[Choice]:
+        entries = self._split_entry_names(texts)
+        patterns = Patterns(texts, self.subject, values)
+        patterns.check([part.path for part in self.found])
+        if self.selects:
+            self._refuse_metadata_floats(patterns)
+        choices = []
+        for leaf in self.leaves:
+            reaching = patterns.reaching(leaf.path, self._fixed(leaf))
+            whole = max((i for i in reaching if i not in entries), default=-1)
+            choice: Choice = False
+            if whole >= 0:
+                is_named = isinstance(leaf.value, NUMBERS) and patterns.spells_out(
+                    whole, [leaf.path]
+                )
+                choice = self._choice(leaf, values[whole], is_named)
+            for index in reaching:
+                if index > whole and index in patterns.naming(leaf.path):
+                    choice = self._with_entry(
+                        leaf, choice, entries[index], values[index]
                     )
-    for leaf in leaves:
-        index = patterns.winner(leaf.path, fixed_fields(found, leaf))
-        if index is None:
-            yield False, False
-        else:
-            yield values[index], patterns.spells_out(index, [leaf.path])
+            choices.append(choice)
+        return choices
 
+    def _split_entry_names(self, texts: list[str]) -> dict[int, tuple[int, ...]]:
+        """Cut the index off each name like `"k[1]"`, unless a dict has such a key."""
+        entries = {}
+        for position, text in enumerate(texts):
+            if name := _ENTRY_NAME.fullmatch(text):
+                both = Patterns([text, name[1]], self.subject)
+                naming = {i for leaf in self.leaves for i in both.naming(leaf.path)}
+                if naming == {1} and not any(
+                    0 in both.naming(p.path) for p in self.found
+                ):
+                    texts[position] = name[1]
+                    entries[position] = tuple(map(int, name[2].split(",")))
+        return entries
 
-def _choice(leaf: Part, rule: _Rule) -> Choice:
-    (wanted, is_own), value = rule, leaf.value
-    if callable(wanted):
-        return accepts(wanted, value)
-    if wanted is False or not _is_numeric(value):
-        return False
-    mask = _as_mask(wanted, np.shape(value), leaf.path)
-    if mask.ndim and mask.any() and not mask.all():
-        return np.broadcast_to(mask, value.shape)
-    is_named_float = is_own and isinstance(value, float | complex)
-    return bool(mask.all()) and (eqx.is_array(value) or is_named_float)
+    def _with_entry(
+        self, leaf: Part, choice: Choice, index: tuple[int, ...], wanted: object
+    ) -> Choice:
+        if not self.can_take(leaf.value):
+            return False
+        mask = np.array(np.broadcast_to(choice, np.shape(leaf.value)))
+        if len(index) > mask.ndim or any(
+            not -size <= i < size for i, size in zip(index, mask.shape, strict=False)
+        ):
+            raise ValueError(
+                f"{self.option} names {entry_name(leaf.path, index)}, but the shape of "
+                f"{shown(leaf.path)} is {mask.shape}. Entries count from 0."
+            )
+        mask[index] = self._as_mask(wanted, np.shape(mask[index]), leaf.path)
+        return _simplified(mask)
 
+    def _refuse_metadata_floats(self, patterns: Patterns) -> None:
+        for part in self.found:
+            if part.in_metadata and isinstance(part.value, float):
+                for index in patterns.naming(part.path):
+                    is_named = patterns.spells_out(index, [part.path])
+                    if is_named and not is_false(patterns.values[index]):
+                        raise ValueError(
+                            f"`select` names {part.path}, but a static() or auto() "
+                            "field holds that number as metadata. Make it an array."
+                        )
 
-def _as_mask(wanted: object, shape: tuple[int, ...], path: str) -> np.ndarray:
-    if isinstance(wanted, jax.core.Tracer):
-        raise TypeError(
-            f"`select` has a traced mask for {shown(path)}, but the length of the "
-            "vector depends on it. Use a NumPy array, or call ravel outside jit."
-        )
-    mask = np.asarray(wanted)
-    if mask.dtype != np.bool_:
-        raise TypeError(
-            "`select` must be a predicate, patterns, or bool arrays or a tree of "
-            f"bools, but has {short(wanted)} for {shown(path)}."
-        )
-    try:
-        np.broadcast_to(mask, shape)
-    except ValueError:
-        raise ValueError(
-            f"`select` has the mask {described(mask)} for {shown(path)}, which does "
-            f"not broadcast to its shape {shape}."
-        ) from None
-    return mask
+    def _choice(self, leaf: Part, wanted: object, is_named: bool) -> Choice:
+        value = leaf.value
+        if wanted is False or not self.can_take(value):
+            return False
+        if callable(wanted):
+            return ask_predicate(wanted, value)
+        if wanted is not True:
+            mask = _simplified(self._as_mask(wanted, np.shape(value), leaf.path))
+            if mask is not True:
+                return mask is not False and np.broadcast_to(mask, value.shape)
+        is_named_float = is_named and isinstance(value, float | complex)
+        return is_shaped(value) or is_named_float or not self.selects
+
+    def _as_mask(self, wanted: object, shape: tuple[int, ...], path: str) -> np.ndarray:
+        if isinstance(wanted, jax.core.Tracer):
+            raise TypeError(
+                f"{self.option} has a traced mask for {shown(path)}, but the number of "
+                "entries depends on it. Use a NumPy array, or choose outside jit."
+            )
+        mask = np.asarray(wanted)
+        if mask.dtype != np.bool_:
+            raise TypeError(
+                f"{self.option} must be a predicate, patterns, or bool arrays or a "
+                f"tree of bools, but has {short(wanted)} for {shown(path)}."
+            )
+        try:
+            np.broadcast_to(mask, shape)
+        except ValueError:
+            raise ValueError(
+                f"{self.option} has the mask {described(mask)} for {shown(path)}, "
+                f"which does not broadcast to its shape {shape}."
+            ) from None
+        return mask
 
 
 def bounds_at(

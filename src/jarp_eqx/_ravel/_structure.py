@@ -42,12 +42,14 @@ from jarp_eqx._core._paths import (
 from jarp_eqx._core._selection import (
     Choice,
     EntryMask,
-    accepts,
+    Selection,
     bounds_at,
+    is_nothing,
+    is_numeric_leaf,
     is_predicate,
     select_leaves,
 )
-from jarp_eqx._internals import is_staging
+from jarp_eqx._internals import ask_predicate, is_staging
 from jarp_eqx._ravel._bounds import (
     VectorBounds,
     constrain_vector,
@@ -412,7 +414,8 @@ def ravel(
     tree: _T,
     /,
     *,
-    select: str | Sequence[str] | Callable[[PyTree], object] | PyTree = eqx.is_array,
+    select: Selection = eqx.is_array,
+    exclude: Selection = (),
     bounds: Mapping[str, BoundsLike | None] | None = None,
     split_complex: bool = False,
 ) -> tuple[jax.Array, Structure[_T]]:
@@ -421,11 +424,12 @@ def ravel(
     Args:
         tree: Any PyTree.
         select: What goes in. It is a pattern or a list of them, as in
-            [`find`][jarp_eqx.tree.find]; a dict from patterns to bools, or to concrete
-            bool arrays that choose entries; a prefix tree of those; or a predicate on
-            leaves. By default it is every numeric or bool array that is not
-            `trainable=False`. What is left out, and typed PRNG keys always, stays in
-            the structure.
+            [`find`][jarp_eqx.tree.find], which may name an entry, as in `"k[1]"`; a
+            dict from those to bools, or to concrete bool arrays that choose entries; a
+            prefix tree of such values; or a predicate on leaves. By default it is
+            every numeric or bool array that is not `trainable=False`. What is left
+            out, and typed PRNG keys always, stays in the structure.
+        exclude: What to leave out nevertheless, in any of those forms.
         bounds: `(lower, upper)` by pattern, in place of what the fields declare.
         split_complex: Whether to write each complex entry as its real part followed
             by its imaginary part, for solvers that take only real vectors.
@@ -447,7 +451,7 @@ def ravel(
     """
     flat = flatten_in_order(tree)
     found, choices = _parts_and_choices(
-        tree, flat, select, has_bounds=bounds is not None
+        tree, flat, select, exclude, has_bounds=bounds is not None
     )
     is_chosen = [choice is not False for choice in choices]
     arrays, static = partition_flat(tree, flat, is_chosen or None)
@@ -492,19 +496,19 @@ def ravel(
 
 
 def _parts_and_choices(
-    tree: PyTree, flat: Flat, select: PyTree, has_bounds: bool
+    tree: PyTree, flat: Flat, select: PyTree, exclude: Selection, has_bounds: bool
 ) -> tuple[list[Part], list[Choice]]:
     """The tree's parts, and a choice for each leaf; each empty if it is not needed.
 
     Finding the paths takes longer than all the rest of `ravel`.
     """
     is_marked = has_bounds or any(map(fixes_or_bounds, flat.node_types))
-    if is_marked or not is_predicate(select, tree):
+    if is_marked or not (is_predicate(select, tree) and is_nothing(exclude)):
         found = parts(tree, opens=always)
-        return found, select_leaves(found, select)
+        return found, select_leaves(found, select, exclude, "ravel", is_numeric_leaf)
     if select is eqx.is_array:
         return [], []
-    return [], [accepts(select, leaf) for leaf in flat.leaves]
+    return [], [is_numeric_leaf(x) and ask_predicate(select, x) for x in flat.leaves]
 
 
 def _bounds_by_leaf(
