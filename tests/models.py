@@ -6,6 +6,7 @@ from collections.abc import Callable
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 import jarp_eqx as jarp
@@ -89,3 +90,34 @@ def double(x):
 
 def layer(**changes):
     return Layer(jnp.arange(6.0).reshape(2, 3) / 8, [0.5, -0.5], **changes)
+
+
+class Softplus(eqx.Module):
+    floor: Array
+
+    def __call__(self, u):
+        return self.floor + jax.nn.softplus(u)
+
+    def inv(self, x):
+        return jnp.log(jnp.expm1(x - self.floor))
+
+    def log_abs_det_jacobian(self, u, x):
+        return jax.nn.log_sigmoid(u)
+
+
+def half_of_the_first(tree):
+    return tree["decays"][0].fraction / 2
+
+
+def fit():
+    """A builder with every option."""
+    decays = [Decay(2, 0.5, offset=3), Decay()]
+    tree = {"decays": decays, "mesh": Mesh([[1, 2]], [5, 6]), "f": jax.nn.relu}
+    tree["others"] = jax.random.key(0), jnp.ones(1, "bfloat16"), np.arange(2)
+    return jarp.parameters(
+        tree,
+        exclude="mesh.k[0]",
+        scale={"mesh.k": 2},
+        transform={"mesh.x": Softplus(jnp.float32(0.5))},
+        tie={"**.amplitude": "decays.0.amplitude", "**.1.fraction": half_of_the_first},
+    )

@@ -10,14 +10,14 @@ SOURCE = ROOT / "src" / "jarp_eqx"
 
 PUBLIC = {
     jarp: """
-        Batch
+        Batch Builder
         FallbackWarning Module Structure array auto composite cond define
         derived fallback_jit
         field filter_checkpoint filter_eval_shape filter_grad filter_hessian
         filter_jacfwd filter_jacrev filter_jit filter_jvp filter_make_jaxpr
         filter_value_and_grad filter_vjp filter_vmap filtered first_true_index
         fori_loop frozen frozen_static lax load_state_dict options
-        partial ravel replace set_options
+        parameters partial ravel replace set_options
         state_dict static switch trace tree typed while_loop
     """,
     jarp.lax: "cond first_true_index fori_loop map scan switch while_loop",
@@ -32,7 +32,7 @@ PUBLIC = {
 
 # A layer imports only from itself and from those after it.
 LAYERS = """
-    __init__ trace lax _transforms _ravel _classes tree
+    __init__ trace lax _transforms _parameters _ravel _classes tree
     _typecheck _core _text _options _internals
 """.split()  # noqa: SIM905
 

@@ -61,6 +61,10 @@ class Mass(jarp.Module):
 
 assert_type(jarp.ravel(Mass(jnp.ones(1)))[1].unravel([1.0]), Mass)
 assert_type(Mass(jnp.ones(1)).total, Array)
+params, build = jarp.parameters(Rod(jnp.ones(1)), bounds={"x": (0, None)})
+assert_type(build, jarp.Builder[Rod])
+assert_type(build(params), Rod)
+assert_type(build.log_det(params), Array)
 
 
 class Bare(eqx.Module):

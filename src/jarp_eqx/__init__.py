@@ -21,6 +21,8 @@ from jarp_eqx._classes._module import Module
 from jarp_eqx._classes._replace import replace
 from jarp_eqx._classes._state_dict import load_state_dict, state_dict
 from jarp_eqx._options import options, set_options
+from jarp_eqx._parameters._builder import Builder
+from jarp_eqx._parameters._parameters import parameters
 from jarp_eqx._ravel._structure import Structure, ravel
 from jarp_eqx._transforms._composite import composite
 from jarp_eqx._transforms._fallback import FallbackWarning
@@ -32,6 +34,7 @@ from jarp_eqx.lax import cond, first_true_index, fori_loop, switch, while_loop
 
 __all__ = [
     "Batch",
+    "Builder",
     "FallbackWarning",
     "Module",
     "Structure",
@@ -63,6 +66,7 @@ __all__ = [
     "lax",
     "load_state_dict",
     "options",
+    "parameters",
     "partial",
     "ravel",
     "replace",

@@ -13,7 +13,7 @@ from jaxtyping import PyTree
 
 from jarp_eqx._classes._storage import box, open_boxes_on_read
 from jarp_eqx._core._arrays import flatten, is_data, is_number_list, to_host_array
-from jarp_eqx._core._bounds import Bounds, BoundsLike
+from jarp_eqx._core._bounds import Bounds, BoundsLike, Transform, parse_transform
 from jarp_eqx._core._metadata import detach
 from jarp_eqx._core._partition import flatten_in_order
 from jarp_eqx._core._paths import Declared, Role, below
@@ -40,6 +40,7 @@ class DataOptions(FieldOptions, total=False):
 
     trainable: bool
     bounds: BoundsLike | None
+    transform: Transform | None
 
 
 def _to_array(
@@ -116,8 +117,8 @@ def support_markers(owner: type) -> None:
 class Marker(dataclasses.Field):
     """A dataclass field that prepares the class it is declared in."""
 
-    __slots__ = ("given_bounds",)
-    given_bounds: object
+    __slots__ = ("options",)
+    options: DataOptions  # as they were written
 
     def __set_name__(self, owner: type, name: str) -> None:
         converter: Converter = self.metadata["converter"]
@@ -129,10 +130,21 @@ class Marker(dataclasses.Field):
         # `dataclasses` names the field just after `__set_name__`, whose own errors
         # Python 3.11 would hide behind a `RuntimeError`.
         is_named = attribute == "name" and hasattr(self, "metadata")  # else a bare copy
-        if is_named and self.given_bounds is not None:
-            converter: Converter = self.metadata["converter"]
-            converter.bounds = Bounds.parse(self.given_bounds, converter.subject)
+        if is_named:
+            self._read_constraints(self.metadata["converter"])
         super().__setattr__(attribute, value)
+
+    def _read_constraints(self, converter: Converter) -> None:
+        bounds, transform = self.options.get("bounds"), self.options.get("transform")
+        if bounds is not None and transform is not None:
+            raise ValueError(
+                f"{converter.subject} has both bounds and a transform. Drop one, or "
+                "use a transform that keeps the bounds."
+            )
+        if bounds is not None:
+            converter.bounds = Bounds.parse(bounds, converter.subject)
+        if transform is not None:
+            converter.transform = parse_transform(transform, converter.subject)
 
 
 def _marker(role: Role, options: DataOptions) -> Any:
@@ -152,11 +164,12 @@ def _marker(role: Role, options: DataOptions) -> Any:
     elif "default" in rest and type(rest["default"]).__hash__ is None:
         # Dataclasses refuse such a default, for instances would share it.
         rest["default_factory"] = functools.partial(detach, rest.pop("default"))
-    bounds, _ = rest.pop("bounds", None), rest.pop("trainable", None)
+    for name in ("trainable", "bounds", "transform"):
+        rest.pop(name, None)
     converter = Converter(role, trainable, own=rest.pop("converter", None))
     plain = eqx.field(converter=converter, static=role == "static", **rest)
     marker = Marker.__new__(Marker)
-    marker.given_bounds = bounds
+    marker.options = options
     for slot in dataclasses.Field.__slots__:  # pyright: ignore[reportAttributeAccessIssue]
         setattr(marker, slot, getattr(plain, slot))
     return marker
@@ -183,7 +196,7 @@ def static(**options: Unpack[FieldOptions]) -> Any:
     """Declare a field that is always metadata, compared by type and value.
 
     An array anywhere in the value is refused. The options are those of
-    [`field`][jarp_eqx.field], less `trainable` and `bounds`.
+    [`field`][jarp_eqx.field], less `trainable`, `bounds` and `transform`.
 
     Examples:
         >>> class Solver(eqx.Module):
@@ -221,11 +234,13 @@ def field(
         **options: Those below, and the options of `dataclasses.field`.
 
     Other Parameters:
-        trainable (bool): `False` keeps all that the field holds out of `filter_grad`,
-            `tree.mask` and `ravel`. Reading the field stops no gradient.
+        trainable (bool): `False` keeps all that the field holds out of `parameters`,
+            `ravel`, `filter_grad` and `tree.mask`. Reading it stops no gradient.
         bounds (tuple): `(lower, upper)`, each a number, an array that broadcasts to the
-            field, or `None`. A concrete value outside them is refused, and `ravel`
-            hands them to solvers.
+            field, or `None`. A concrete value outside them is refused. `parameters`
+            keeps to them, and `ravel` hands them to solvers.
+        transform (object): Any other constraint, for `parameters`: an object with
+            NumPyro's interface, such as `biject_to(constraints.simplex)`.
         converter (Callable): Sees each value before its role is decided.
         factory (Callable): A short name for `default_factory`.
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Self, TypeAlias
+from typing import Any, Protocol, Self, TypeAlias
 
 import jax
 import jax.core
@@ -27,6 +27,26 @@ from jarp_eqx._text import described, entry_name, short
 
 _Side: TypeAlias = ArrayLike | list[float] | None
 BoundsLike: TypeAlias = tuple[_Side, _Side]
+
+
+class Transform(Protocol):
+    """NumPyro's interface for a map from unconstrained arrays to natural ones."""
+
+    def __call__(self, u: Any, /) -> Any: ...
+    @property
+    def inv(self) -> Callable[[Any], Any]: ...
+    def log_abs_det_jacobian(self, u: Any, x: Any, /) -> Any: ...
+
+
+def parse_transform(given: Any, subject: str) -> Transform:
+    methods = (getattr(given, name, None) for name in ("inv", "log_abs_det_jacobian"))
+    if isinstance(given, type) or not all(map(callable, (given, *methods))):
+        raise TypeError(
+            f"{subject}: a transform is an object with t(u), t.inv(x) and "
+            f"t.log_abs_det_jacobian(u, x); got {described(given)}. For a NumPyro "
+            "constraint, pass biject_to(constraint)."
+        )
+    return given
 
 
 def real_array(given: object, what: str, subject: str) -> AnyArray:

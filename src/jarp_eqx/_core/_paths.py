@@ -20,7 +20,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from jarp_eqx._core._arrays import flatten
-from jarp_eqx._core._bounds import Bounds
+from jarp_eqx._core._bounds import Bounds, Transform
 from jarp_eqx._core._metadata import Box
 from jarp_eqx._core._partition import flatten_node
 from jarp_eqx._core._skeleton import module_fields
@@ -36,6 +36,7 @@ class Declared:
     role: Role
     trainable: bool = True
     bounds: Bounds | None = None
+    transform: Transform | None = None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -47,9 +48,12 @@ def declared_by(cls: type) -> Mapping[str, Declared]:
 
 
 @functools.lru_cache(maxsize=1024)
-def fixes_or_bounds(cls: type) -> bool:
-    """Whether a class has such a field. Without any, a tree needs no walk."""
-    return any(not d.trainable or d.bounds for d in declared_by(cls).values())
+def constrains_a_field(cls: type) -> bool:
+    """Whether a class fixes, bounds or transforms one. If none does, skip the walk."""
+    return any(
+        not d.trainable or d.bounds or d.transform is not None
+        for d in declared_by(cls).values()
+    )
 
 
 # The name of what a registered class, other than a dataclass, keeps in its definition.

@@ -21,6 +21,7 @@ from jarp_eqx._core._arrays import (
     is_numeric,
     is_shaped,
     kind_rank,
+    on_device,
     replicated,
 )
 from jarp_eqx._core._bounds import Bounds
@@ -308,6 +309,10 @@ class EntryMask:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, EntryMask) and self._key == other._key
 
+    @functools.cached_property
+    def _on_device(self) -> Any:
+        return on_device(self.indices)
+
     def mask(self) -> np.ndarray:
         bits = np.unpackbits(np.frombuffer(self._key[1], np.uint8))
         return bits[: np.prod(self.shape)].astype(bool).reshape(self.shape)
@@ -316,7 +321,7 @@ class EntryMask:
         """The chosen entries along a last axis, behind any batch axes."""
         if isinstance(array, np.ndarray):
             return _flat(array, len(self.shape))[..., self.indices]
-        return _take(array, self.indices, len(self.shape))
+        return _take(array, self._on_device, len(self.shape))
 
     def take_compact(self, array: AnyArray) -> Any:
         """`take` for an array that only broadcasts to the shape, as a bound does."""
@@ -327,7 +332,11 @@ class EntryMask:
 
     def put(self, entries: Array, whole: Array | np.ndarray) -> Array:
         """A copy of `whole` with these entries, and with their batch axes."""
-        return _put(entries, self.indices, whole)
+        return _put(entries, self._on_device, whole)
+
+    def put_sharded(self, entries: Array, whole: Array) -> Array:
+        """`put` without batch axes, for a result that is sharded as `whole` is."""
+        return _put_sharded(entries, self._on_device, whole)
 
 
 def _flat(array: Array | np.ndarray, ndim: int) -> Array | np.ndarray:
@@ -347,3 +356,18 @@ def _put(entries: Array, indices: Array, whole: Array) -> Array:
     places = jnp.broadcast_to(flat, (*batch, flat.size)).at[..., indices]
     filled = places.set(entries, indices_are_sorted=True, unique_indices=True)
     return filled.reshape(*batch, *whole.shape)
+
+
+@jax.jit
+def _put_sharded(entries: Array, indices: Array, whole: Array) -> Array:
+    sharding = jax.typeof(whole).sharding
+    return (
+        whole.astype(entries.dtype)
+        .at[jnp.unravel_index(indices, whole.shape)]
+        .set(
+            replicated(entries),
+            indices_are_sorted=True,
+            unique_indices=True,
+            out_sharding=sharding if any(sharding.spec) else None,
+        )
+    )

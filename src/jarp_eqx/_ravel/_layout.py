@@ -4,9 +4,9 @@ import collections
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import compress
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
@@ -32,7 +32,15 @@ from jarp_eqx._core._diff import (
 )
 from jarp_eqx._core._guard import Guard, guard_for
 from jarp_eqx._core._partition import Static, key_paths
-from jarp_eqx._core._paths import Patterns, path_text, shown
+from jarp_eqx._core._paths import (
+    Part,
+    Patterns,
+    leaf_parts,
+    marked_fields,
+    parts,
+    path_text,
+    shown,
+)
 from jarp_eqx._core._selection import EntryMask, is_by_pattern, no_prefix, spread
 from jarp_eqx._core._skeleton import roles_of
 from jarp_eqx._ravel._bounds import VectorBounds, real_dtype
@@ -60,6 +68,21 @@ _type_of = operator.attrgetter("aval.shape", "aval.dtype")  # an array's own are
 _identity = operator.attrgetter(
     "static", "array_shapes", "selected", "recorded_plan", "entries", "bounds"
 )
+
+
+class Marked(NamedTuple):
+    """The selected leaves, by index, whose fields the vector cannot do justice to."""
+
+    transformed: list[int]
+
+    @classmethod
+    def among(cls, found: Sequence[Part], chosen: Iterable[Part]) -> "Marked":
+        marked = cls([])
+        for index, leaf in enumerate(chosen):
+            declared = [d for _, d in marked_fields(found, leaf)]
+            if any(d.transform is not None for d in declared):
+                marked.transformed.append(index)
+        return marked
 
 
 class Layout:
@@ -141,6 +164,16 @@ class Layout:
         of_arrays = compress(self.leaf_paths, self.static.skeleton.roles.is_array)
         whole = compress(of_arrays, map(operator.not_, self.selected))
         return [*map(shown, whole), *map(self.path_of, self.entries)]
+
+    @functools.cached_property
+    def marked(self) -> Marked:
+        """`ravel` sets this. A layout from a pickle asks the classes."""
+
+        def read(tree: PyTree) -> Marked:
+            found = parts(tree)
+            return Marked.among(found, compress(leaf_parts(found), self.in_vector))
+
+        return self.inspect(read)
 
     def check_vector(self, given: Vector) -> tuple[AnyArray, np.dtype]:
         """The argument of a function of the bounds, and the dtype to give it."""

@@ -33,7 +33,7 @@ from jarp_eqx._core._paths import (
     Part,
     Patterns,
     always,
-    fixes_or_bounds,
+    constrains_a_field,
     leaf_parts,
     leaf_paths,
     parts,
@@ -73,6 +73,7 @@ from jarp_eqx._ravel._kernels import (
 from jarp_eqx._ravel._layout import (
     MISMATCH,
     Layout,
+    Marked,
     broadcast,
     entry_names,
     entry_table,
@@ -164,7 +165,14 @@ class Structure(Generic[_T]):
 
     @property
     def _bounds(self) -> VectorBounds:
-        return self._layout.bounds
+        layout = self._layout
+        if transformed := layout.marked.transformed:
+            raise ValueError(
+                f"{layout.path_of(transformed[0])} has a transform, which bounds "
+                "cannot express. Use params, build = jarp.parameters(tree), and "
+                "ravel(params) for a vector; or leave the field out with exclude=."
+            )
+        return layout.bounds
 
     def _as_vector(self, given: Vector) -> jax.Array:
         array, dtype = self._layout.check_vector(given)
@@ -490,9 +498,9 @@ def ravel(
     layout = Layout(
         static, shapes, selected, plan, entries, VectorBounds(by_leaf, plan)
     )
-    return join_leaves(leaves, plan, (), layout.path_of), assemble(
-        layout, map(private_copy, left_out)
-    )
+    layout.marked = Marked.among(found, chosen)
+    vector = join_leaves(leaves, plan, (), layout.path_of)
+    return vector, assemble(layout, map(private_copy, left_out))
 
 
 def _parts_and_choices(
@@ -502,7 +510,7 @@ def _parts_and_choices(
 
     Finding the paths takes longer than all the rest of `ravel`.
     """
-    is_marked = has_bounds or any(map(fixes_or_bounds, flat.node_types))
+    is_marked = has_bounds or any(map(constrains_a_field, flat.node_types))
     if is_marked or not (is_predicate(select, tree) and is_nothing(exclude)):
         found = parts(tree, opens=always)
         return found, select_leaves(found, select, exclude, "ravel", is_numeric_leaf)

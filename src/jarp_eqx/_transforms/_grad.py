@@ -8,7 +8,7 @@ import equinox as eqx
 from jaxtyping import PyTree
 
 from jarp_eqx._core._arrays import flatten
-from jarp_eqx._core._paths import fixed_fields, fixes_or_bounds, leaf_parts, parts
+from jarp_eqx._core._paths import constrains_a_field, fixed_fields, leaf_parts, parts
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -18,7 +18,7 @@ def _fixed_leaves(tree: PyTree) -> PyTree | None:
     """A tree of bools that marks what lies in a fixed field, if a class has one."""
     types = set()
     _, treedef = flatten(tree, lambda node: bool(types.add(type(node))))
-    if not any(map(fixes_or_bounds, types)):
+    if not any(map(constrains_a_field, types)):
         return None
     found = parts(tree)
     return treedef.unflatten(bool(fixed_fields(found, x)) for x in leaf_parts(found))

@@ -1,0 +1,1 @@
+"""The free values of a model, unconstrained, for any optimiser or sampler."""

@@ -1,0 +1,113 @@
+import copy
+import pickle
+
+import jax
+import jax.numpy as jnp
+import models
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from support import assert_same, compilations, counted
+
+import jarp_eqx as jarp
+
+PARAMS, BUILD = jarp.parameters(models.Decay())
+
+
+@pytest.mark.parametrize("jit", [jax.jit, jarp.filter_jit])
+def test_a_profile_over_a_fixed_value_and_a_bound_compiles_once(jit):
+    loss = counted(lambda params, build: build(params)(0.0))
+    jitted = jit(loss)
+    for offset in (1, 2, 3):
+        model, bounds = models.Decay(offset=offset), {"fraction": (0, offset)}
+        assert jitted(*jarp.parameters(model, bounds=bounds)) == 1 + offset
+    changed = jarp.replace(BUILD, {"fixed.offset": jnp.float32(7)})
+    assert (jitted(PARAMS, changed), len(loss.calls)) == (8, 1)
+
+
+def test_builders_that_differ_do_not_share_a_program():
+    run = jax.jit(lambda params, build: build(params))
+    tree = {"a": jnp.ones(()), "b": jnp.zeros(()), "c": jnp.zeros(2), "k": 1}
+    ties = [{"b": "a"}, {"b": lambda m: 2 * m["a"]}, {"b": lambda m: 3 * m["a"]}]
+    assert [run(*jarp.parameters(tree, tie=tie))["b"] for tie in ties] == [1, 2, 3]
+    for entry in (0, 1):
+        _, build = jarp.parameters(tree, select=f"c[{entry}]")
+        assert run({"c": jnp.ones(1)}, build)["c"].argmax() == entry
+    assert run(*jarp.parameters(tree | {"k": 1.0}))["k"].dtype == "float32"
+    assert run(*jarp.parameters(tree))["k"].dtype == "int32"
+
+
+def test_vmap_gives_a_batch_of_whole_models():
+    draws = jax.vmap(BUILD)({"amplitude": jnp.zeros(3), "fraction": jnp.zeros(3)})
+    assert_same(draws, jarp.tree.stack([models.Decay()] * 3))
+
+
+def test_a_warm_call_sends_nothing_and_compiles_nothing():
+    mesh = models.Mesh([[1, 2]], [5, 6])
+    options = {"exclude": "k[0]", "bounds": {"x": (0, None)}, "scale": {"k": 2}}
+    params, build = jarp.parameters(mesh, **options)
+    calls = [jax.jit(lambda build, params: build(params)), jarp.Builder.__call__]
+    for call in calls:
+        call(build, params)
+        with jax.transfer_guard("disallow"), compilations() as seen:
+            call(build, params)
+        assert seen == []
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_shardings_are_kept(axis_type):
+    if jax.device_count() < 8:
+        pytest.skip("needs several devices")
+    mesh = jax.make_mesh((8,), ("i",), (axis_type,))
+    columns = NamedSharding(mesh, jax.P(None, "i"))
+    names = "plain", "bounded", "scaled", "fixed", "tied", "part"
+    tree = jax.device_put(dict.fromkeys(names, np.ones((2, 8), "f4")), columns)
+    params, build = jarp.parameters(
+        tree,
+        exclude=["fixed", "part[0,3]"],
+        bounds={"bounded": (0, np.arange(2, 10))},
+        scale={"scaled": 2},
+        tie={"tied": "bounded"},
+    )
+    jitted = jax.jit(lambda build, params: build(params))
+    for model in (build(params), jitted(build, params)):
+        assert_same(model, tree, rtol=1e-6)
+        for array in [*model.values(), params["bounded"], params["scaled"]]:
+            assert array.sharding.is_equivalent_to(columns, 2)
+    assert "all-gather" not in jitted.lower(build, params).compile().as_text()
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
+def test_it_pickles(clone):
+    params, build = models.fit()
+    params = jax.tree.map(lambda u: u + 1, params)
+    assert_same(clone(build)(params), build(params))
+    assert clone(build).log_det(params) == build.log_det(params)
+    assert jax.tree.structure(clone(build)) == jax.tree.structure(build)
+
+
+@pytest.mark.parametrize("call", [BUILD, BUILD.log_det], ids=["build", "log_det"])
+@pytest.mark.parametrize(
+    ("params", "message"),
+    [
+        ({"amplitude": 0.0}, "'fraction' is missing"),
+        (PARAMS | {"offset": 0.0}, "'offset' is no parameter"),
+        (PARAMS | {"fraction": jnp.ones(2)}, r"'fraction' needs .* \(\).*jax\.vmap"),
+        (PARAMS | {"fraction": None}, "'fraction' needs an array"),
+        (PARAMS | {"fraction": 1j}, "'fraction' needs float32"),
+    ],
+)
+def test_bad_params(call, params, message):
+    with pytest.raises(ValueError, match=message):
+        call(params)
+
+
+def test_misuse():
+    with pytest.raises(TypeError, match=r"structure\.unravel"):
+        BUILD(jnp.zeros(2))
+    with pytest.raises(TypeError, match=r"comes from jarp\.parameters"):
+        jarp.Builder()
+    with pytest.raises(AttributeError, match="immutable"):
+        BUILD.offset = 1

@@ -1,0 +1,130 @@
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import models
+import numpy as np
+import pytest
+from support import assert_same
+
+import jarp_eqx as jarp
+
+
+def scalars(**values):
+    return {name: jnp.float32(value) for name, value in values.items()}
+
+
+def built(tree, tie, **options):
+    params, build = jarp.parameters(tree, tie=tie, **options)
+    return jax.jit(build)(params)
+
+
+def test_a_shared_value_is_one_parameter_and_its_gradients_add_up():
+    decays = [models.Decay(2, f) for f in (0.5, 0.1, 0.2)]
+    params, build = jarp.parameters(decays, tie={"*.fraction": "0.fraction"})
+    assert list(params) == ["0.amplitude", "0.fraction", "1.amplitude", "2.amplitude"]
+    assert [d.fraction for d in build(params)] == [0.5] * 3
+    gradient = jax.grad(lambda p: sum(d.fraction for d in build(p)))(params)
+    assert gradient["0.fraction"] == pytest.approx(3 * 0.25)
+    assert build.log_det(params) == pytest.approx(np.log(2**3 * 0.25))
+
+
+def test_tied_embeddings_are_held_once():
+    key = jax.random.key(0)
+    tree = {
+        "embed": eqx.nn.Embedding(5, 3, key=key),
+        "head": eqx.nn.Linear(3, 5, key=key),
+    }
+    params, build = jarp.parameters(tree, tie={"head.weight": "embed.weight"})
+    assert (list(params), jax.tree.leaves(build)) == (["embed.weight", "head.bias"], [])
+    assert build(params)["head"].weight is tree["embed"].weight
+
+
+@pytest.mark.parametrize("source", ["a", lambda m: m["a"]], ids=["path", "function"])
+def test_a_subtree_is_tied_array_by_array_but_for_its_fixed_fields(source):
+    tree = {"a": models.Decay(2, 0.25, 1), "b": models.Decay(offset=7)}
+    assert_same(built(tree, {"b": source})["b"], models.Decay(2, 0.25, 7), rtol=1e-6)
+
+
+def test_ties_are_filled_in_order_and_a_later_pattern_wins():
+    tie = {
+        "*": "a",
+        "b": lambda m: 2 * m["a"],
+        "c": "b",
+        "d": lambda m: m["c"] + m["e"],
+    }
+    tree = scalars(a=1, b=9, c=9, d=9, e=9)
+    assert_same(built(tree, tie), scalars(a=1, b=2, c=2, d=3, e=1))
+
+
+@pytest.mark.parametrize(
+    "tie",
+    [
+        {"b": "c", "c": "a"},
+        {"b": lambda m: m["c"], "c": "a"},
+        {"b": lambda m: jnp.where(m["c"] > 0, 1.0, 2.0), "c": "a"},
+        {"b": lambda m: sum(filter(eqx.is_array, m.values())) - m["b"], "c": "a"},
+        {"c": lambda m: 2 * m["c"]},
+        {"b": "c", "c": "b"},
+    ],
+)
+def test_a_tie_never_sees_the_old_value(tie):
+    with pytest.raises(ValueError, match=r"[bc] is not filled in yet"):
+        jarp.parameters(scalars(a=1, b=2, c=3), tie=tie)
+
+
+def test_a_function_may_read_the_shape_of_its_target_and_gets_real_arrays():
+    @jax.tree_util.register_pytree_node_class
+    class Picky:
+        def __init__(self, x):
+            self.x = jnp.asarray(x)
+
+        def tree_flatten(self):
+            return (self.x,), None
+
+        @classmethod
+        def tree_unflatten(cls, _, children):
+            return cls(*children)
+
+    tree = [jnp.float32(3), Picky(jnp.ones(2, "bfloat16"))]
+    first = jax.jit(lambda m: m[0])
+    tied = built(tree, {"1": lambda m: jnp.full(m[1].x.shape, first(m))})[1].x
+    assert_same(tied, jnp.full(2, 3, "bfloat16"))
+
+
+def test_the_source_keeps_what_is_declared_for_its_copies():
+    tree = {"k": jnp.array(0.5), "j": jnp.array(0.5), "d": models.Decay()}
+    params, build = jarp.parameters(tree, tie={"j": "k", "d.fraction": "j"})
+    for u in (-50.0, 50.0):
+        assert 0 < build(params | {"k": u})["d"].fraction < 1
+
+
+def test_a_function_that_leaves_the_declared_bounds_is_refused_when_concrete():
+    tie = {"fraction": lambda d: d.amplitude / 2}
+    params, build = jarp.parameters(models.Decay(), tie=tie)
+    assert build(params).fraction == 0.5
+    with pytest.raises(ValueError, match=r"tied value fraction is 1\.35.*outside"):
+        build({"amplitude": 1.0})
+    _, build = jarp.parameters(models.Decay(), tie=tie, bounds={"fraction": None})
+    assert build({"amplitude": 1.0}).fraction == pytest.approx(np.e / 2)
+
+
+@pytest.mark.parametrize(
+    ("tie", "message"),
+    [
+        ({"a": "v"}, r"a is tied to 'v', which gives .*\(2,\).*its shape is \(\)"),
+        ({"v": lambda m: m["a"]}, r"v is tied to .* shape is \(2,\)\. Tie it with"),
+        ({"n": "a"}, "n is tied to 'a'.* but it is int32"),
+        ({"a": "w"}, r"the pattern 'w' matches nothing"),
+        ({"a": "rate"}, "a is tied to 'rate', which has no array"),
+        ({"a": lambda m: None}, "a is tied to .* has no array"),
+        ({"a": lambda m: m["w"]}, "That is the tie of 'a'"),
+        ({"a": "a"}, "'a' reaches no array but its own source"),
+        ({"rate": "a"}, "'rate' reaches no array"),
+        ({"a": 1.0}, "tie 'a' to one path, or to a function"),
+        ({"a": "*"}, "tie 'a' to one path"),
+    ],
+)
+def test_bad_ties(tie, message):
+    tree = {"a": jnp.ones(()), "v": jnp.ones(2), "n": jnp.array(1), "rate": 0.5}
+    with pytest.raises((TypeError, ValueError, KeyError), match=message):
+        jarp.parameters(tree, tie=tie)
