@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 from jaxtyping import Array, Float
-from timing import report, warm
+from timing import growth
 
 import jarp_eqx as jarp
 
@@ -16,11 +16,6 @@ class Layer(jarp.Module):
 
 def _layers(count):
     return [Layer(x, x) for x in jax.device_put(list(np.ones((count, 2), "f4")))]
-
-
-def _growth(case, prepare, small, large, unit):
-    times = warm({n: prepare(n) for n in (small, large)}, 15, seconds_per_round=0.1)
-    report(f"{case}, {large:,} {unit}", times[large], f"{small:,} {unit}", times[small])
 
 
 def by_path():
@@ -36,7 +31,7 @@ def by_path():
             tree = _layers(leaves // 2)
             return lambda: call(tree) and None
 
-        _growth(case, prepare, 300, 3000, "leaves")
+        growth(case, prepare, 300, 3000, "leaves")
 
 
 def batches():
@@ -48,5 +43,5 @@ def batches():
         batch = jarp.tree.stack(_layers(count))
         return lambda: jarp.tree.unstack(batch)[-1]
 
-    _growth("`stack`", stacking, 100, 1000, "modules")
-    _growth("`unstack`", unstacking, 100, 1000, "modules")
+    growth("`stack`", stacking, 100, 1000, "modules")
+    growth("`unstack`", unstacking, 100, 1000, "modules")

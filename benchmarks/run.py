@@ -7,6 +7,7 @@ import sys
 import calls
 import contexts
 import control_flow
+import fitting
 import flat
 import jax
 import paths
@@ -22,6 +23,7 @@ def importing():
 
 GROUPS = {
     "calls": [calls.filter_jit, calls.donation, calls.classes],
+    "parameters": [fitting.training_step, fitting.many_leaves],
     "ravel": [flat.warm_calls, flat.many_leaves],
     "paths": [paths.by_path, paths.batches],
     "lax": [

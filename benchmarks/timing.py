@@ -70,3 +70,9 @@ def compare(case, contenders):
     ours = times.pop("ours")
     for name, theirs in times.items():
         report(case, ours, name, theirs)
+
+
+def growth(case, prepare, small, large, unit):
+    """Report the call that `prepare(large)` gives against that of `prepare(small)`."""
+    times = warm({n: prepare(n) for n in (small, large)}, 15, seconds_per_round=0.1)
+    report(f"{case}, {large:,} {unit}", times[large], f"{small:,} {unit}", times[small])
