@@ -435,3 +435,50 @@ def test_a_class_with_its_own_equality_is_trusted():
     f = jarp.filter_jit(body)
     assert [f(Table(np.full(2, v))) for v in (1, 1, 2)] == [2, 2, 4]
     assert len(body.calls) == 2
+
+
+def slow_sum(x):
+    """It runs for far longer than a call takes to return."""
+    m = jax.lax.fori_loop(0, 300, lambda _, m: jnp.sin(m), jnp.ones(100_000) + x[0])
+    return x.sum() + 0 * m.sum()
+
+
+def aligned(size):
+    """A NumPy array whose memory JAX would share."""
+    raw = np.ones(size + 16, "f4")
+    return raw[-raw.ctypes.data % 64 // 4 :][:size]
+
+
+@pytest.mark.parametrize(
+    "compiled",
+    [
+        jarp.filter_jit(slow_sum),
+        jarp.filter_jit(slow_sum, keep_unused=True),
+        lambda x: jarp.filter_jit(slow_sum).lower(x).compile()(x),
+        lambda x: jarp.cond(True, slow_sum, slow_sum, x),
+    ],
+    ids=["plain", "options", "ahead of time", "cond"],
+)
+def test_a_numpy_batch_is_copied_and_not_waited_for(compiled):
+    for _ in range(5):  # a busy machine may stall between the next lines
+        batch = aligned(4096)
+        result = compiled(batch)
+        is_ready = result.is_ready()
+        batch[:] = 0
+        assert result == 4096
+        if not is_ready:
+            break
+    assert not is_ready
+
+
+@pytest.mark.parametrize("options", [{}, {"keep_unused": True}, {"donate": "all"}])
+@pytest.mark.parametrize("checks", [False, True])
+def test_lowering_and_calling_share_one_compilation(options, checks):
+    def f(x):
+        return eqx.error_if(x, x[0] < 0, "negative") if checks else x + 1
+
+    jitted, a, b = jarp.filter_jit(f, **options), X + 0, X + 0
+    with compilations() as seen:
+        jitted.lower(a).compile()(a)
+        jitted(b)
+    assert len(seen) == 1

@@ -54,6 +54,7 @@ from jarp_eqx._transforms._program import (
     Program,
     find_program,
     in_progress,
+    own_copies,
     programs,
     rebuild_call,
     run_call,
@@ -97,6 +98,10 @@ class _NeedsEquinox(Exception):
     """The program calls the host, whose errors only Equinox's own call reports."""
 
 
+# From the flat arrays of a call to the arguments of a jit.
+_Arrange = Callable[[Sequence[Array]], Sequence[object]]
+
+
 class EquinoxJit:
     """`eqx.filter_jit` of the call in progress, as a function of its flat arrays.
 
@@ -119,17 +124,19 @@ class EquinoxJit:
         jitted: Any = eqx.filter_jit(named(trace, name_of(fn)), **options)
         self.jitted, self.regroup = jitted, regroup
         donate = options.get("donate", "none")
-        self._shortcut, self._is_quiet = None, donate.startswith("all")
-        if options.keys() <= {"donate"}:  # the others count only on an outermost jit
-            first, rest = regroup(range(len(split(call)[0])))
-            donated = first * (donate in ("all", "warn")) + rest * (donate != "none")
-            flat = _refusing_callbacks(lambda *arrays: jitted(*regroup(arrays)))
-            self._shortcut = jax.jit(
-                named(flat, name_of(fn)), inline=_INLINE, donate_argnums=donated
-            )
+        self._is_quiet = donate.startswith("all")
+        others = {name: value for name, value in options.items() if name != "donate"}
+        # They count only on an outermost jit, and JAX refuses some on any other.
+        inner: Any = eqx.filter_jit(trace) if others else jitted
+        first, rest = regroup(range(len(split(call)[0])))
+        donated = first * (donate in ("all", "warn")) + rest * (donate != "none")
+        flat = _refusing_callbacks(lambda *arrays: inner(*regroup(arrays)))
+        settings: dict[str, Any] = {"inline": _INLINE, "donate_argnums": donated}
+        self._shortcut: Any = jax.jit(named(flat, name_of(fn)), **settings | others)
         # JAX and Equinox keep each other's cache entries alive until this is called.
-        if clear := getattr(jit_inside(jitted), "clear_cache", None):
-            weakref.finalize(self, clear).atexit = False
+        for wrapper in (jitted, inner):
+            if clear := getattr(jit_inside(wrapper), "clear_cache", None):
+                weakref.finalize(self, clear).atexit = False
         _follow_equinox_clear_caches()
 
     def __call__(self, *arrays: Array) -> Output:
@@ -143,6 +150,15 @@ class EquinoxJit:
             except _NeedsEquinox:
                 self._shortcut = None
         return self.jitted(*self.regroup(arrays))
+
+    def lower(self, *arrays: Array) -> tuple[Any, _Arrange]:
+        """Lower what a call would run, so that the two share one compilation."""
+        if shortcut := self._shortcut:
+            try:
+                return shortcut.lower(*arrays), tuple
+            except _NeedsEquinox:
+                self._shortcut = None
+        return self.jitted.lower(*self.regroup(arrays)), self.regroup
 
 
 def _refusing_callbacks(call: Callable[..., Output]) -> Callable[..., Output]:
@@ -180,10 +196,10 @@ MakeCall = Callable[[tuple[object, ...], dict[str, object]], Call]
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class _Stage:
-    """One of Equinox's stages, and what is needed to check a later call against it."""
+    """A stage of JAX's or Equinox's, and what a later call is checked against."""
 
     _stage: Any
-    _jit: EquinoxJit
+    _arrange: _Arrange
     _make_call: MakeCall
     _key: Hashable
     _metadata: object  # the key holds while these live
@@ -195,7 +211,7 @@ class Compiled(_Stage):
 
     @property
     def compiled(self) -> jax.stages.Compiled:
-        return self._stage.compiled
+        return getattr(self._stage, "compiled", self._stage)
 
     def __call__(self, /, *args: object, **kwargs: object) -> PyTree:
         call = self._make_call(args, kwargs)
@@ -206,7 +222,7 @@ class Compiled(_Stage):
                 f"This function was compiled for other arguments: {found[0]}. "
                 "Lower and compile it again."
             )
-        results, result = self._stage(*self._jit.regroup(arrays))
+        results, result = self._stage(*self._arrange(own_copies(arrays)))
         return result.fill(results, skeleton.metadata)
 
 
@@ -215,7 +231,7 @@ class Lowered(_Stage):
 
     @property
     def lowered(self) -> jax.stages.Lowered:
-        return self._stage.lowered
+        return getattr(self._stage, "lowered", self._stage)
 
     def as_text(self) -> str:
         return self._stage.as_text()
@@ -232,11 +248,11 @@ def lower(program: Program, call: Call, make_call: MakeCall) -> Lowered:
     jit: EquinoxJit = program.compiled
     token = in_progress.set((program, skeleton.metadata))
     try:
-        stage = jit.jitted.lower(*jit.regroup(arrays))
+        stage, arrange = jit.lower(*arrays)
     finally:
         in_progress.reset(token)
     return Lowered(
-        stage, jit, make_call, skeleton.key(), skeleton.metadata, outline(call)
+        stage, arrange, make_call, skeleton.key(), skeleton.metadata, outline(call)
     )
 
 

@@ -12,12 +12,14 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
-import jax.core
+import numpy as np
 from jaxtyping import Array, PyTree
 
+from jarp_eqx._core._arrays import is_too_wide
 from jarp_eqx._core._guard import Guard
 from jarp_eqx._core._metadata import detach, is_trackable
 from jarp_eqx._core._skeleton import Skeleton, anchors, getter, split
+from jarp_eqx._internals import is_staging
 from jarp_eqx._options import option
 
 MAX_PROGRAMS = 2048
@@ -75,6 +77,8 @@ class Program:
     def run(
         self, arrays: Sequence[object], metadata: Sequence[object], has_numpy: bool
     ) -> PyTree:
+        if has_numpy:
+            arrays = own_copies(arrays)
         token = in_progress.set((self, metadata))
         try:
             results, result = self.compiled(*arrays)
@@ -82,10 +86,18 @@ class Program:
             in_progress.reset(token)
         if self.has_fallback:
             note_fallback()
-        if has_numpy:  # JAX reads it in the background, from the user's memory
-            concrete = [x for x in results if not isinstance(x, jax.core.Tracer)]
-            jax.block_until_ready(concrete)
         return result.fill(results, metadata)
+
+
+def own_copies(arrays: Sequence[Any]) -> Sequence[Any]:
+    """Copy NumPy's arrays: JAX reads them after a call has returned to their owner."""
+    if is_staging():  # they are constants, which JAX tells apart by id
+        return arrays
+    # JAX copies what it has to narrow.
+    return [
+        x.copy() if isinstance(x, np.ndarray) and not is_too_wide(x.dtype) else x
+        for x in arrays
+    ]
 
 
 # The innermost program that is running, and the metadata of its call.
