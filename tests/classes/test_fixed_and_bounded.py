@@ -8,7 +8,7 @@ import optax
 import pytest
 from jaxtyping import Array, Float, Int, Real, TypeCheckError
 from models import Decay
-from support import assert_same, counted
+from support import assert_same, compilations, counted
 
 import jarp_eqx as jarp
 
@@ -144,3 +144,32 @@ def test_python_ints_become_floats_where_only_floats_fit(hint, value, expected, 
 def test_integer_arrays_and_bools_stay_what_they_are(value):
     with pytest.raises(TypeCheckError, match=r"Decay\.offset"):
         Decay(offset=value)
+
+
+@pytest.mark.parametrize("base", [jarp.Module, eqx.Module])
+@pytest.mark.parametrize(("size", "programs"), [(1000, 0), (20_001, 1)])
+def test_many_bounded_fields_take_one_program_at_most(base, size, programs):
+    class A(base):
+        a: Array = jarp.array(bounds=(0, None))
+        b: Array = jarp.array(bounds=(0, [2, 3]))
+
+    class B(A):
+        c: Array = jarp.array(bounds=(None, 2))
+
+    class C(B):
+        pass
+
+    jax.clear_caches()
+    ones = jax.device_put(np.ones((size, 2), "f4"))
+    with compilations() as seen, jax.transfer_guard_host_to_device("disallow"):
+        C(ones, ones, ones), C(ones, ones, ones)
+    assert len(seen) == programs
+    assert C(ones, ones.at[7, 1].set(2.5), ones).b[7, 1] == 2.5
+    for value in (2.5, np.nan):
+        with pytest.raises(ValueError, match=rf"C\.b\[7,0\] is {value}"):
+            C(ones, ones.at[7, 0].set(value), ones)
+
+
+def test_replace_checks_only_the_bounds_of_what_it_changes():
+    outside = jax.tree.map(jnp.negative, Decay())
+    assert jarp.replace(outside, fraction=0.25).amplitude == -1

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
+from jarp_eqx._classes._replace import check_new_module
 from jarp_eqx._classes._storage import box, open_boxes_on_read
 from jarp_eqx._core._arrays import flatten, is_data, is_number_list, to_host_array
 from jarp_eqx._core._bounds import Bounds, BoundsLike, Transform, parse_transform
@@ -69,7 +70,7 @@ def _to_arrays(value: PyTree, subject: str, wants_floats: Callable[[], bool]) ->
 
 @dataclasses.dataclass(eq=False)
 class Converter(Declared):
-    """Runs the user's converter, checks the bounds, and gives the value its role."""
+    """Runs the user's converter, and gives the value its role."""
 
     own: Callable[[Any], object] | None = None
     subject: str = "field"
@@ -85,9 +86,6 @@ class Converter(Declared):
             # Under jit a number would become a tracer, whose bounds cannot be checked.
             with jax.ensure_compile_time_eval():
                 value = _to_arrays(value, self.subject, self.wants_floats)
-        if self.bounds is not None:
-            for leaf in flatten(value)[0]:
-                self.bounds.check(leaf, self.subject)
         if self.role == "static" or (self.role == "auto" and not is_data(value)):
             return box(value, self.subject)
         return value
@@ -110,6 +108,30 @@ def _convert_arrays_early(module: eqx.Module) -> None:
                 state[field.name] = convert(state[field.name])
 
 
+def add_checks(owner: type) -> None:
+    """Let our checks run before a class's `__check_init__`, unless they do already.
+
+    Equinox calls that of each base after converting, the most derived first.
+    """
+    own = vars(owner).get("__check_init__")
+    if hasattr(own, "written_by_user"):
+        return
+
+    def __check_init__(self: eqx.Module) -> None:
+        if _most_derived_with_checks(type(self)) is owner:
+            check_new_module(self)
+        if own is not None:
+            own(self)
+
+    __check_init__.written_by_user = own  # pyright: ignore[reportFunctionMemberAccess]
+    owner.__check_init__ = __check_init__  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def _most_derived_with_checks(cls: type) -> type | None:
+    checks = ((base, vars(base).get("__check_init__")) for base in cls.__mro__)
+    return next((base for base, x in checks if hasattr(x, "written_by_user")), None)
+
+
 def support_markers(owner: type) -> None:
     open_boxes_on_read(owner, before_post_init=_convert_arrays_early)
 
@@ -125,6 +147,8 @@ class Marker(dataclasses.Field):
         converter.subject = f"{owner.__name__}.{name}"
         converter.wants_floats = functools.cache(lambda: wants_floats(owner, name))
         support_markers(owner)
+        if self.options.get("bounds") is not None:
+            add_checks(owner)
 
     def __setattr__(self, attribute: str, value: object) -> None:
         # `dataclasses` names the field just after `__set_name__`, whose own errors

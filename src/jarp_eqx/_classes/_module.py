@@ -5,7 +5,6 @@ import copyreg
 import dataclasses
 import types
 import weakref
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, dataclass_transform
 
 import equinox as eqx
@@ -13,13 +12,14 @@ import equinox as eqx
 from jarp_eqx._classes._derived import forget
 from jarp_eqx._classes._fields import (
     Converter,
+    add_checks,
     array,
     auto,
     field,
     static,
     support_markers,
 )
-from jarp_eqx._classes._replace import check_fields, replace
+from jarp_eqx._classes._replace import replace
 from jarp_eqx._typecheck import Hint, annotations_of, enclosing_names
 
 if TYPE_CHECKING:
@@ -30,24 +30,9 @@ else:
 Kind = Literal["define", "frozen", "frozen_static"]
 
 
-_CheckInit = Callable[[eqx.Module], None]
-
 # The `Pair[int]` that made each module, by id. In the module's own `__dict__`, it
 # would give `Pair[int](...)` another treedef than `Pair(...)`.
 _orig_classes: dict[int, Hint] = {}
-
-
-def _with_field_checks(cls: type, own: _CheckInit | None) -> _CheckInit:
-    """Equinox calls the most derived `__check_init__` first, after converting."""
-
-    def __check_init__(self: eqx.Module) -> None:
-        if type(self) is cls:
-            check_fields(self)
-        if own is not None:
-            own(self)
-
-    __check_init__.written_by_user = own  # pyright: ignore[reportFunctionMemberAccess]
-    return __check_init__
 
 
 def _fresh_body(namespace: dict[str, object], kw_only: bool) -> dict[str, object]:
@@ -138,8 +123,7 @@ class ModuleMeta(EquinoxMeta):
         if kw_only:
             del cls.__annotations__["_"]
         cls.__jarp_names__ = enclosing_names(cls)
-        own = vars(cls).get("__check_init__")
-        cls.__check_init__ = _with_field_checks(cls, own)
+        add_checks(cls)
         if cls.__jarp_kind__ == "frozen_static":
             _box_every_field(cls)
         return cls

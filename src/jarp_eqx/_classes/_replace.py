@@ -1,7 +1,7 @@
 """`replace`, and the checks of a module that is new or has been changed."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, TypeVar
 
 import equinox as eqx
@@ -10,8 +10,16 @@ from jax.tree_util import is_tree_node
 from jaxtyping import PyTree
 
 from jarp_eqx._core._arrays import flatten, is_shaped, one_member
+from jarp_eqx._core._bounds import check_bounds
 from jarp_eqx._core._metadata import Box
-from jarp_eqx._core._paths import Patterns, always, parts, with_changes
+from jarp_eqx._core._paths import (
+    Patterns,
+    always,
+    constrains_a_field,
+    declared_by,
+    parts,
+    with_changes,
+)
 from jarp_eqx._internals import warn
 from jarp_eqx._text import described, short
 from jarp_eqx._typecheck import Mismatch, checks_are_on, fields_of, on_tracers
@@ -65,9 +73,21 @@ def _batch_depth(module: eqx.Module, name: str) -> int | None:
     return next((depth for depth in depths if _fits(module, name, depth)), None)
 
 
-def check_fields(module: eqx.Module) -> None:
-    """Check a new module."""
-    if not checks_are_on():
+def _check_field_bounds(module: eqx.Module, names: Container[str] | None) -> None:
+    cls = type(module)
+    if constrains_a_field(cls):
+        check_bounds(
+            (declared.bounds, leaf, f"{cls.__name__}.{name}")
+            for name, declared in declared_by(cls).items()
+            if declared.bounds and (names is None or name in names)
+            for leaf in flatten(getattr(module, name))[0]
+        )
+
+
+def check_new_module(module: eqx.Module) -> None:
+    """Check the bounds of any module, and the annotations of one of ours."""
+    _check_field_bounds(module, None)
+    if not (hasattr(type(module), "__jarp_kind__") and checks_are_on()):
         return
     values = _values(module)
     if _mismatch(module, values) and (found := _member_mismatch(module, values, {})):
@@ -173,6 +193,7 @@ def _change_fields(module: _M, changes: Mapping[str, object]) -> _M:
                 "the array that is put in it. Convert it with .tolist()."
             )
     new = copy_with(module, {n: _converted(fields[n], changes[n]) for n in changes})
+    _check_field_bounds(new, changes)
     if hasattr(new, "__jarp_kind__"):
         check_changed_fields(new, module, changes)
     _check_invariants(new, module)

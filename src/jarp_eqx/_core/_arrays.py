@@ -68,6 +68,10 @@ def is_shaped(value: object) -> bool:
     return eqx.is_array(value) or isinstance(value, jax.ShapeDtypeStruct)
 
 
+def is_python_number(value: object) -> bool:
+    return isinstance(value, NUMBERS) and not is_shaped(value)  # as `np.float64` is
+
+
 def is_concrete(value: object) -> TypeGuard[jax.Array]:
     """Whether `value` is a JAX array that is no tracer."""
     return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
@@ -239,6 +243,14 @@ def gathered(array: object) -> np.ndarray:
         with jax.core.eval_context():
             array = process_allgather(array, tiled=True)
     return np.asarray(array)
+
+
+def all_gathered(arrays: Sequence[object]) -> list[np.ndarray]:
+    """`gathered` for several, with every copy under way before the first wait."""
+    for array in arrays:
+        if isinstance(array, jax.Array) and array.is_fully_replicated:
+            array.copy_to_host_async()
+    return list(map(gathered, arrays))
 
 
 def to_host_array(value: object, subject: str) -> np.ndarray:

@@ -1,9 +1,10 @@
 """Bounds: whether a value keeps them, and the map from all reals to those inside."""
 
+import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, Self, TypeAlias
 
 import jax
@@ -11,14 +12,15 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from jarp_eqx._core._arrays import (
-    NUMBERS,
     AnyArray,
+    all_gathered,
     at_least_float32,
     gathered,
     has_tracers,
+    is_python_number,
     is_shaped,
     kind_rank,
     refuse_masked,
@@ -140,8 +142,15 @@ class Bounds:
 
         return "[{}, {}]".format(*map(text, self.sides))
 
+    @functools.cached_property
+    def _last_fit(self) -> list[Any]:
+        """The instances of a class mostly have one shape, so `fitted` keeps this."""
+        return []
+
     def fitted(self, shape: tuple[int, ...], dtype: DTypeLike, subject: str) -> Self:
         """These bounds for an array: as many axes, and rounded as its values are."""
+        if self._last_fit and (last := self._last_fit[0])[:2] == (shape, dtype):
+            return last[2]
         dtype = jnp.dtype(dtype)
         if kind_rank(dtype) != 2:
             raise TypeError(
@@ -152,7 +161,9 @@ class Bounds:
             sides = [
                 padded(x, shape, "bounds", subject).astype(dtype) for x in self.sides
             ]
-        return type(self)(*sides)._require_room(subject)
+        fitted = type(self)(*sides)._require_room(subject)
+        self._last_fit[:] = [(shape, dtype, fitted)]
+        return fitted
 
     def intersection(self, other: Self, subject: str) -> Self:
         def tighter(name: str, a: AnyArray, b: AnyArray) -> AnyArray:
@@ -199,20 +210,47 @@ class Bounds:
             f"[{lower!s}, {upper!s}]. {fix}."
         )
 
-    def check(self, value: object, subject: str) -> None:
-        """Refuse a concrete array or number that lies outside."""
-        if isinstance(value, NUMBERS) and not is_shaped(value):
+
+# Up to this size, reading an array is quicker than running a program on it.
+_READ_WHOLE = 16_384
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _extremes(arrays: Sequence[Array], axes: Sequence[tuple[int, ...]]) -> list[Array]:
+    return [
+        jnp.stack([x.min(over, keepdims=True), x.max(over, keepdims=True)])
+        for x, over in zip(arrays, axes, strict=True)
+    ]
+
+
+def check_bounds(items: Iterable[tuple[Bounds, PyTree, str]]) -> None:
+    """Refuse a concrete array or number that lies outside, given with its name.
+
+    However many there are, it waits for the device once, and sends it nothing.
+    """
+    rows, large = [], collections.defaultdict(list)
+    for bounds, value, subject in items:
+        if is_python_number(value):
             value = np.asarray(value, complex if type(value) is complex else float)
         if not is_shaped(value):
-            return
-        array: jax.Array = value  # pyright: ignore[reportAssignmentType]
-        bounds = self.fitted(array.shape, array.dtype, subject)
-        if isinstance(array, jax.core.Tracer | jax.ShapeDtypeStruct):
-            return
-        with jax.core.eval_context():  # an outer jit would stage the comparison
-            if ((array >= bounds.lower) & (array <= bounds.upper)).all():
-                return
-        raise bounds.refusal(array, functools.partial(entry_name, subject))
+            continue
+        fitted = bounds.fitted(value.shape, value.dtype, subject)
+        if isinstance(value, jax.core.Tracer | jax.ShapeDtypeStruct):
+            continue
+        if isinstance(value, jax.Array) and value.size > _READ_WHOLE:
+            sizes = enumerate(np.broadcast(*fitted.sides).shape)
+            axes = tuple(axis for axis, size in sizes if size == 1)
+            large[value.sharding].append((len(rows), value, axes))
+        rows.append((fitted, value, subject))
+    to_read = [value for _, value, _ in rows]
+    for group in large.values():
+        positions, arrays, axes = zip(*group, strict=True)
+        with jax.core.eval_context():  # an outer jit would stage it
+            for position, ends in zip(positions, _extremes(arrays, axes), strict=True):
+                to_read[position] = ends
+    for (bounds, value, subject), read in zip(rows, all_gathered(to_read), strict=True):
+        if bounds.outside(read).any():
+            raise bounds.refusal(value, functools.partial(entry_name, subject))
 
 
 @jax.tree_util.register_dataclass

@@ -22,6 +22,7 @@ from jarp_eqx._core._arrays import (
 )
 from jarp_eqx._core._bounds import (
     Interval,
+    check_bounds,
     constrain,
     log_slopes,
     unconstrain,
@@ -155,11 +156,12 @@ class Builder(Generic[_T]):
             return recipe.model.skeleton.fill([values[p] for p in recipe.arrays])
 
         fill_ties(recipe.ties, values, recipe.arrays, rebuild, checks_order)
-        for path in maps.keys() - recipe.params.keys():
-            if (interval := maps[path].bounds) and not has_tracers(
-                (values[path], interval)
-            ):
-                interval.bounds().check(values[path], f"The tied value {path}")
+        check_bounds(
+            (interval.bounds(), values[path], f"The tied value {path}")
+            for path in sorted(maps.keys() - recipe.params.keys())
+            if (interval := maps[path].bounds)
+            and not has_tracers((values[path], interval))
+        )
         return rebuild(values)
 
     def log_det(self, params: Mapping[str, ArrayLike], /) -> jax.Array:
