@@ -34,7 +34,7 @@ def test_no_other_file_reads_frames_or_private_state():
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Attribute) and re.fullmatch(fragile, node.attr)
     }
-    assert found == {"_internals.py", "_rules_primitive.py"}
+    assert found == {"_internals.py", "_primitive.py"}
 
 
 def test_cpython_renames_the_function_that_writes_dataclass_methods():

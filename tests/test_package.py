@@ -77,10 +77,20 @@ def test_importing_starts_no_backend_and_loads_no_unstable_interface():
         import sys, jax, jarp_eqx
         jax.config.update("jax_num_cpu_devices", 3)  # refused if a backend has started
         print(len(jax.devices("cpu")), "beartype" in sys.modules)
-        print([name for name in sys.modules if name.startswith("jarp_eqx")
-               and name.endswith(("_primitive", "_interpreter"))])
+        print(*(name for name in sys.modules if name.startswith("jarp_eqx")))
     """)
-    assert result.stdout.split() == ["3", "False", "[]"]
+    devices, has_beartype, *loaded = result.stdout.split()
+    assert (devices, has_beartype) == ("3", "False")
+    unstable = {
+        ".".join(path.relative_to(SOURCE.parent).with_suffix("").parts)
+        for path in SOURCE.rglob("*.py")
+        if "JAX's less stable interfaces" in path.read_text()
+        or any(name.startswith("jax.interpreters") for name in imports(path))
+    }
+    names = "_primitive", "_evaluator", "_interpreter"
+    assert unstable > {f"jarp_eqx.trace.{name}" for name in names}
+    assert "jarp_eqx.trace" in loaded
+    assert unstable.isdisjoint(loaded)
 
 
 def test_the_digits_example():

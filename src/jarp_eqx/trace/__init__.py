@@ -1,11 +1,9 @@
 """Transforms and blocks that look inside, or change, traced and compiled code."""
 
-from jarp_eqx.trace._checkpoint import checkpoint, collect, inject
-from jarp_eqx.trace._fold import fold
-from jarp_eqx.trace._memoize import memoize
-from jarp_eqx.trace._override import override
-from jarp_eqx.trace._pure import capture, grad, patch
-from jarp_eqx.trace._tag import tag, tagged
+from jarp_eqx.trace._blocks import collect, inject
+from jarp_eqx.trace._checkpoint import checkpoint
+from jarp_eqx.trace._steering import fold, memoize, override, tag, tagged
+from jarp_eqx.trace._transforms import capture, grad, patch
 
 __all__ = [
     "capture",

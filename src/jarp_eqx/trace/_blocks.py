@@ -1,11 +1,22 @@
-"""Keep `with` blocks in order, since each one changes JAX's state for its thread."""
+"""The `with` blocks `collect` and `inject`, and what keeps all blocks in order.
+
+Each block changes JAX's state for its thread, so they must close as they opened.
+"""
 
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from types import TracebackType
-from typing import Generic, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from jaxtyping import PyTree
+
+from jarp_eqx._internals import is_tracing
+from jarp_eqx._text import described
+from jarp_eqx.trace._checkpoint import require_hashable
+from jarp_eqx.trace._host import Collector, Injector, listening
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T", covariant=True)
@@ -67,3 +78,89 @@ def block(generator: Callable[_P, Iterator[_T]]) -> Callable[_P, Block[_T]]:
         return Block(generator.__name__, manager(*args, **kwargs))
 
     return make
+
+
+@block
+def collect(collection: Hashable = None) -> Iterator[dict[Hashable, list[PyTree]]]:
+    """Record the checkpoints that run inside the block, in compiled code too.
+
+    Args:
+        collection: Which collection to record; `...` for all of them.
+
+    Yields:
+        A dict from each key to its values, in the order of execution, with NumPy
+            arrays for JAX's. It is complete when the block ends.
+
+    Examples:
+        >>> @jax.jit
+        ... def f(x):
+        ...     h = jarp.trace.checkpoint(x + 1, key="h")
+        ...     return h * h
+        >>> with jarp.trace.collect() as got:
+        ...     print(f(2))
+        9
+        >>> got
+        {'h': [array(3, dtype=int32)]}
+    """
+    require_hashable("collection", collection)
+    if is_tracing():
+        raise RuntimeError(
+            "collect cannot be used inside a traced function, where no value exists "
+            "yet. Put the block around the call of the jitted or transformed function."
+        )
+    collector = Collector(collection)
+    try:
+        with listening(collector):
+            yield collector.values
+    finally:
+        collector.flush()
+    for message in collector.warnings():
+        warnings.warn(message, stacklevel=4)
+
+
+@block
+def inject(
+    collection: Hashable = None, *, values: Mapping[Any, Sequence[PyTree]]
+) -> Iterator[None]:
+    """Replace the checkpoints that run inside the block, in compiled code too.
+
+    No gradient reaches a value that was replaced. Inside a traced function, the
+    values are built into the program, and gradients do reach them. In eager code,
+    metadata is replaced too. Values that are left over give a warning.
+
+    Args:
+        collection: Which collection to replace in; `...` for all of them.
+        values: For each key, the values for its encounters in order. Later
+            encounters are left alone. A dict from `collect` replays its run.
+
+    Raises:
+        ValueError: If a value has the wrong shape or structure. For compiled code,
+            that is when the block ends.
+
+    Examples:
+        >>> f = jax.jit(lambda x: jarp.trace.checkpoint(x + 1, key="h") ** 2)
+        >>> with jarp.trace.inject(values={"h": [5.0]}):
+        ...     print(f(2.0), f(2.0))
+        25.0 9.0
+    """
+    require_hashable("collection", collection)
+    if not isinstance(values, Mapping):
+        raise TypeError(f"`values` must map keys to lists, got {described(values)}.")
+    for key, items in values.items():
+        if not isinstance(items, list | tuple):
+            raise TypeError(
+                f"values[{key!r}] must be a list with a value for each encounter, got "
+                f"{described(items)}. For one encounter, write [value]."
+            )
+    injector = Injector(collection, values)
+    if is_tracing():
+        from jarp_eqx.trace._interpreter import building_in
+
+        active = building_in(injector)
+    else:
+        active = listening(injector)
+    with active:
+        yield
+    injector.raise_error()
+    for message in injector.warnings():
+        warnings.warn(message, stacklevel=4)

@@ -1,31 +1,35 @@
-"""`checkpoint`, and the blocks that read or replace it: `collect` and `inject`."""
+"""`checkpoint`, what a program knows about one, and the values that may replace it."""
 
-import warnings
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar, cast
+import dataclasses
+import operator
+from collections.abc import Hashable, Sequence
+from itertools import compress
+from typing import NamedTuple, TypeVar, cast
 
+import equinox as eqx
 import jax
 import jax.core
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, ArrayLike, PyTree
 
-from jarp_eqx._core._arrays import NUMBERS, abstract, from_numpy
-from jarp_eqx._core._contexts import Mode, Watch, checkpoint_mode
-from jarp_eqx._core._metadata import is_hashable
-from jarp_eqx._core._partition import partition_with
-from jarp_eqx._internals import is_tracing, staged_for
-from jarp_eqx._text import described
-from jarp_eqx.trace._blocks import block
-from jarp_eqx.trace._host import Collector, HostCall, injectors, listening
-from jarp_eqx.trace._injector import Injector
-from jarp_eqx.trace._site import (
-    Mark,
-    Site,
-    out_of_reach,
-    replace_if,
-    unwrap_key,
-    wrap_key,
+from jarp_eqx._core._arrays import (
+    NUMBERS,
+    abstract,
+    flatten,
+    is_key,
+    is_numeric,
+    is_shaped,
+    lost_in_cast,
 )
+from jarp_eqx._core._contexts import Mode, Watch, checkpoint_mode
+from jarp_eqx._core._diff import Difference, differences, first_difference
+from jarp_eqx._core._metadata import is_hashable
+from jarp_eqx._core._partition import Static, key_paths, partition_with
+from jarp_eqx._core._paths import leaf_paths, path_text, shown
+from jarp_eqx._core._skeleton import Skeleton
+from jarp_eqx._text import described
+from jarp_eqx.tree._partition import partition
 
 _T = TypeVar("_T")
 
@@ -33,69 +37,6 @@ _T = TypeVar("_T")
 def require_hashable(name: str, value: object, advice: str = "") -> None:
     if not is_hashable(value):
         raise TypeError(f"`{name}` must be hashable, got {described(value)}.{advice}")
-
-
-def _site_of(
-    value: PyTree, key: Hashable, collection: Hashable, is_traced: bool
-) -> tuple[Site, list[Array]]:
-    arrays, static = partition_with(value, (lambda _: [True]) if is_traced else None)
-    arrays = [from_numpy(array, f"checkpoint {key!r}") for array in arrays]
-    types = [abstract(jax.typeof(array)) for array in arrays]
-    return Site(key, collection, static, types), arrays
-
-
-def _replace(site: Site, arrays: list[Array], answer: Sequence[Array]) -> list[Array]:
-    """Use the replacements of an `inject` block, if it says that it has them."""
-    replaced, *replacements = answer
-    if not isinstance(replaced, jax.core.Tracer) and not replaced:
-        return arrays
-    pairs = zip(replacements, map(unwrap_key, arrays), strict=True)
-    chosen = [replace_if(replaced, new, old) for new, old in pairs]
-    return list(map(wrap_key, chosen, site.types))
-
-
-def _call_host(
-    site: Site, arrays: list[Array], slot: int, *, answers: bool, records: bool
-) -> list[Array]:
-    from jarp_eqx.trace._checkpoint_primitive import checkpoint_p
-
-    call = HostCall(site, slot, answers, records, staged_for() == "while_cond")
-    answer = checkpoint_p.bind(*map(unwrap_key, arrays), call=call, batch=())
-    return _replace(site, arrays, answer) if answers else arrays
-
-
-def _with_injected_metadata(
-    value: PyTree, key: Hashable, collection: Hashable, blocks: list[Injector]
-) -> PyTree:
-    """Replace the metadata, as only eager code can. The arrays follow as usual."""
-    jax.effects_barrier()  # compiled checkpoints that came first go first
-    for injector in blocks:
-        if given := injector.peek(key, collection):
-            return given.lend_metadata(value)
-    return value
-
-
-def _leave_marks(site: Site, watches: list[Watch], arrays: list[Array]) -> list[Array]:
-    """Leave a mark for each tool: first those that replace, then those that read.
-
-    The innermost `inject` comes last, so that it wins. The innermost `patch` comes
-    first, since it is part of the function that an outer one edits.
-    """
-    from jarp_eqx.trace._mark_primitive import mark_p
-
-    def marks(*tools: str) -> list[Mark]:
-        return [Mark(site, watch) for watch in watches if watch.tool in tools]
-
-    for mark in marks("inject"):
-        if mark.watch.hidden_in:
-            raise out_of_reach(mark, mark.watch.hidden_in)
-        answer = mark_p.bind(np.False_, *map(unwrap_key, arrays), mark=mark)
-        arrays = _replace(site, arrays, answer)
-    for mark in marks("patch")[::-1] + marks("grad"):
-        arrays = mark_p.bind(*arrays, mark=mark)
-    for mark in marks("capture", "keys"):
-        mark_p.bind(*arrays, mark=mark)
-    return arrays
 
 
 def checkpoint(value: _T, *, key: Hashable, collection: Hashable = None) -> _T:
@@ -117,116 +58,198 @@ def checkpoint(value: _T, *, key: Hashable, collection: Hashable = None) -> _T:
     """
     require_hashable("key", key)
     require_hashable("collection", collection)
-    slot, injects, watches = mode = checkpoint_mode.value
+    slot, _, watches = mode = checkpoint_mode.value
     if mode == Mode():
         return value
     watches = [watch for watch in watches if watch.wants(key, collection)]
     if slot is None and not watches:
         return value
-    blocks = [block for block in injectors(slot) if block.watch.wants(key, collection)]
-    is_number = isinstance(value, NUMBERS)
-    if blocks and not is_tracing():
-        value = _with_injected_metadata(value, key, collection, blocks)
-    # A number is metadata, which a program cannot hold, so a lone one is traced. But an
-    # int or a bool may steer Python, and stays as it is unless it is to be replaced.
-    stays = isinstance(value, int) and not (
-        blocks or any(watch.tool in ("inject", "patch") for watch in watches)
-    )
-    is_number = is_number and isinstance(value, NUMBERS)
-    is_traced = is_number and bool(watches or (injects and not stays))
-    site, given = _site_of(value, key, collection, is_traced)
-    arrays = given
-    if watches:
-        if slot is not None and injects:
-            arrays = _call_host(site, arrays, slot, answers=True, records=False)
-        arrays = _leave_marks(site, watches, arrays)
-    if slot is not None:
-        answers = injects and not watches
-        arrays = _call_host(site, arrays, slot, answers=answers, records=True)
-    return cast(_T, value if stays or arrays is given else site.skeleton.fill(arrays))
+    from jarp_eqx.trace._primitive import bind_checkpoint
+
+    return cast(_T, bind_checkpoint(value, key, collection, watches))
 
 
-@block
-def collect(collection: Hashable = None) -> Iterator[dict[Hashable, list[PyTree]]]:
-    """Record the checkpoints that run inside the block, in compiled code too.
+@dataclasses.dataclass(frozen=True, eq=False)
+class Site:
+    """One call of `checkpoint`, less its arrays.
 
-    Args:
-        collection: Which collection to record; `...` for all of them.
-
-    Yields:
-        A dict from each key to its values, in the order of execution, with NumPy
-            arrays for JAX's. It is complete when the block ends.
-
-    Examples:
-        >>> @jax.jit
-        ... def f(x):
-        ...     h = jarp.trace.checkpoint(x + 1, key="h")
-        ...     return h * h
-        >>> with jarp.trace.collect() as got:
-        ...     print(f(2))
-        9
-        >>> got
-        {'h': [array(3, dtype=int32)]}
+    A primitive takes only arrays, so the rest travels as one of its parameters.
     """
-    require_hashable("collection", collection)
-    if is_tracing():
-        raise RuntimeError(
-            "collect cannot be used inside a traced function, where no value exists "
-            "yet. Put the block around the call of the jitted or transformed function."
+
+    key: Hashable
+    collection: Hashable
+    static: Static
+    types: Sequence[jax.ShapeDtypeStruct]
+
+    @property
+    def skeleton(self) -> Skeleton:
+        return self.static.skeleton
+
+    def __repr__(self) -> str:
+        return repr(self.key)
+
+
+class Mark(NamedTuple):
+    """What a checkpoint leaves in a program for the one tool that is to act on it."""
+
+    site: Site
+    watch: Watch
+    batch: tuple[int, ...] = ()  # the `vmap` axes in front of each array
+
+    def __repr__(self) -> str:
+        return f"{self.watch.tool} {self.site}"
+
+
+_CONSTRUCTS = {
+    "cond": "`cond` or `switch`",
+    "while": "`while_loop`, or a `fori_loop` with traced bounds",
+    "custom_jvp_call": "`custom_jvp_call`, a function with a custom derivative",
+    "custom_vjp_call": "`custom_vjp_call`, a function with a custom derivative",
+}
+
+
+def out_of_reach(mark: Mark, construct: str) -> RuntimeError:
+    """The error for a mark in a construct whose runs the evaluator cannot count."""
+    place = _CONSTRUCTS.get(construct, f"`{construct}`")
+    key, tool = mark.site.key, mark.watch.tool
+    if tool == "inject":
+        return RuntimeError(
+            "inject inside a traced function cannot count the runs of checkpoint "
+            f"{key!r}, which is inside {place}. Put the block outside every "
+            "transform, or inside that function."
         )
-    collector = Collector(collection)
-    try:
-        with listening(collector):
-            yield collector.values
-    finally:
-        collector.flush()
-    for message in collector.warnings():
-        warnings.warn(message, stacklevel=4)
+    return RuntimeError(
+        f"{tool} cannot reach checkpoint {key!r}, which is inside {place}. {WAYS_OUT}"
+    )
 
 
-@block
-def inject(
-    collection: Hashable = None, *, values: Mapping[Any, Sequence[PyTree]]
-) -> Iterator[None]:
-    """Replace the checkpoints that run inside the block, in compiled code too.
+WAYS_OUT = (
+    "Move the checkpoint out of it, apply the transform to the function inside it, "
+    "or use the blocks trace.collect and trace.inject."
+)
 
-    No gradient reaches a value that was replaced. Inside a traced function, the
-    values are built into the program, and gradients do reach them. In eager code,
-    metadata is replaced too. Values that are left over give a warning.
 
-    Args:
-        collection: Which collection to replace in; `...` for all of them.
-        values: For each key, the values for its encounters in order. Later
-            encounters are left alone. A dict from `collect` replays its run.
+def unwrap_key(array: Array) -> Array:
+    """Give a PRNG key as its integers, which NumPy can hold."""
+    return jax.random.key_data(array) if is_key(array) else array
 
-    Raises:
-        ValueError: If a value has the wrong shape or structure. For compiled code,
-            that is when the block ends.
 
-    Examples:
-        >>> f = jax.jit(lambda x: jarp.trace.checkpoint(x + 1, key="h") ** 2)
-        >>> with jarp.trace.inject(values={"h": [5.0]}):
-        ...     print(f(2.0), f(2.0))
-        25.0 9.0
+def wrap_key(array: Array, like: jax.ShapeDtypeStruct) -> Array:
+    return jax.random.wrap_key_data(array, dtype=like.dtype) if is_key(like) else array
+
+
+def resharded(array: Array, like: Array) -> Array:
+    """Give an array the explicit sharding of another, which JAX will not do unasked."""
+    own, wanted = jax.typeof(array).sharding, jax.typeof(like).sharding
+    if own.spec == wanted.spec or not any(own.spec):
+        return array
+    return jax.sharding.reshard(array, own.update(spec=wanted.spec))
+
+
+def replace_if(replaced: ArrayLike, new: Array, old: Array) -> Array:
+    """`new` if `replaced`, else `old`, whose weak type later dtypes depend on."""
+    if jax.typeof(old).weak_type and not jax.typeof(new).weak_type:
+        new = jax.lax.full_like(old, 0).at[...].set(new)
+    return jnp.where(replaced, resharded(new, old), old)
+
+
+class Replacement:
+    """A value that is to replace a checkpoint's.
+
+    It is taken apart at once, since a host callback must not call JAX.
     """
-    require_hashable("collection", collection)
-    if not isinstance(values, Mapping):
-        raise TypeError(f"`values` must map keys to lists, got {described(values)}.")
-    for key, items in values.items():
-        if not isinstance(items, list | tuple):
-            raise TypeError(
-                f"values[{key!r}] must be a list with a value for each encounter, got "
-                f"{described(items)}. For one encounter, write [value]."
-            )
-    injector = Injector(collection, values)
-    if is_tracing():
-        from jarp_eqx.trace._built_in import building_in
 
-        active = building_in(injector)
-    else:
-        active = listening(injector)
-    with active:
-        yield
-    injector.raise_error()
-    for message in injector.warnings():
-        warnings.warn(message, stacklevel=4)
+    def __init__(self, value: PyTree) -> None:
+        leaves, self._treedef = flatten(value)
+        self._types = [abstract(x) if eqx.is_array(x) else x for x in leaves]
+        self._leaves = [_detached(x) if eqx.is_array(x) else x for x in leaves]
+        arrays, self._static = partition(value)
+        self._array_types = list(map(abstract, arrays))
+
+    def lend_metadata(self, value: PyTree) -> PyTree:
+        """Give `value` this one's metadata, unless their arrays are in other places."""
+        if partition(value)[1] == self._static:
+            return value
+        form = self._static.skeleton.fill(self._array_types)
+        if isinstance(value, NUMBERS) and isinstance(form, NUMBERS):
+            return value  # it is replaced as an array, just as in compiled code
+        changed = [
+            (left, right)
+            for _, kind, left, right in differences(value, form)
+            if kind in ("structure", "metadata")
+            and not (is_shaped(left) and isinstance(right, NUMBERS))
+        ]
+        if not changed or any(map(is_shaped, flatten(changed)[0])):
+            return value
+        leaves = zip(leaf_paths(value), flatten(value)[0], strict=True)
+        arrays = {path: leaf for path, leaf in leaves if eqx.is_array(leaf)}
+        is_array = [path in arrays for path in leaf_paths(form)]
+        _, static = partition_with(form, lambda _: is_array)
+        return static.skeleton.fill(list(arrays.values()))
+
+    def fit(self, site: Site, subject: str) -> list[Array]:
+        """Give the arrays for the checkpoint at `site`, with PRNG keys unwrapped."""
+        is_array, types = site.skeleton.roles.is_array, self._types
+        if len(types) == len(is_array):  # a number may stand for a scalar array
+            types = [
+                abstract(np.asarray(x)) if flag and isinstance(x, NUMBERS) else x
+                for x, flag in zip(types, is_array, strict=True)
+            ]
+        shapes = ([x.shape for x in side] for side in (site.types, self._array_types))
+        if self._static != site.static or operator.ne(*shapes):
+            _require_form(site, self._treedef.unflatten(types), subject)
+        arrays = []
+        positions = compress(range(len(types)), is_array)
+        for index, like in zip(positions, site.types, strict=True):
+            array = _in_dtype_of(self._leaves[index], like, types[index])
+            if array is None:
+                keys = key_paths(site.skeleton.treedef)[index]
+                raise TypeError(
+                    f"{subject} does not fit the checkpoint: "
+                    f"{shown(path_text(keys))} is {like.dtype}, which "
+                    f"cannot hold the given {types[index].dtype} value."
+                )
+            arrays.append(array)
+        return arrays
+
+
+def _require_form(site: Site, given: PyTree, subject: str) -> None:
+    expected = site.skeleton.fill(site.types)
+    found = first_difference(
+        expected, given, lambda d: d.kind not in ("dtype", "weak type")
+    )
+    if isinstance(found, Difference):
+        in_metadata = found.kind == "metadata" and not (
+            is_shaped(found.left) or is_shaped(found.right)
+        )
+        note = " Metadata can be replaced only by inject, outside every transform."
+        raise ValueError(
+            f"{subject} does not fit the checkpoint (expected vs given): "
+            f"{found}.{note if in_metadata else ''}"
+        )
+
+
+def _detached(array: Array) -> Array | np.ndarray:
+    if isinstance(array, jax.core.Tracer):
+        return unwrap_key(array)
+    with jax.core.eval_context():
+        return np.array(unwrap_key(array))
+
+
+def _in_dtype_of(
+    leaf: Array | np.ndarray, like: jax.ShapeDtypeStruct, given: jax.ShapeDtypeStruct
+) -> Array | np.ndarray | None:
+    """Give a leaf the dtype of the checkpoint, or `None` if its value would change."""
+    if is_key(like) or is_key(given):
+        return leaf if given.dtype == like.dtype else None
+    if not is_numeric(given.dtype) or (given.dtype.kind == "c" != like.dtype.kind):
+        return None
+    may_round = jnp.issubdtype(like.dtype, jnp.inexact)
+    if isinstance(leaf, jax.core.Tracer):
+        fits = may_round or np.can_cast(leaf.dtype, like.dtype)
+        return leaf.astype(like.dtype) if fits else None
+    array = np.asarray(leaf)
+    if not may_round and lost_in_cast(array, like.dtype).any():
+        return None
+    with np.errstate(all="ignore"):
+        return array.astype(like.dtype)

@@ -2,27 +2,39 @@
 
 import functools
 import inspect
+import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import equinox as eqx
 import jax
+import jax.core
 import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+from jax.extend.core import Jaxpr
 from jaxtyping import Array, ArrayLike, PyTree
 
 from jarp_eqx._core._contexts import Tool, Watch
+from jarp_eqx._core._metadata import fingerprint
 from jarp_eqx._text import described, short
-from jarp_eqx.trace._checkpoint import require_hashable
-from jarp_eqx.trace._site import Mark, replace_if
-
-if TYPE_CHECKING:
-    from jarp_eqx.trace._edit import Edit
-    from jarp_eqx.trace._evaluator import Rows
-    from jarp_eqx.trace._traced import MarkedProgram
+from jarp_eqx._transforms._errors import posing_as
+from jarp_eqx.trace._checkpoint import (
+    Mark,
+    Replacement,
+    Site,
+    replace_if,
+    require_hashable,
+    wrap_key,
+)
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+
+
+if TYPE_CHECKING:
+    from jarp_eqx.trace._evaluator import MarkedProgram, Rows
 _Arrays = Sequence[Array]
 
 
@@ -41,7 +53,7 @@ def _transform(
         require_hashable("key", key, f" Pass several keys as {tool}(f, *keys).")
 
     def transformed(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        from jarp_eqx.trace._traced import MarkedProgram
+        from jarp_eqx.trace._evaluator import MarkedProgram
 
         watch = Watch.new(tool, collection, keys)
         return run(MarkedProgram(functools.partial(f, *args, **kwargs), watch))
@@ -87,8 +99,79 @@ def capture(
     return _transform("capture", f, keys or None, collection, run)
 
 
+@jax.tree_util.register_static
+class _Edit:
+    """What an edit computes, apart from the arrays that it closes over.
+
+    To know an edit by its function would miss a variable that has changed, and would
+    compile again for each new lambda. So it is traced on every call, and two edits
+    are equal when their operations are.
+    """
+
+    def __init__(self, jaxpr: Jaxpr) -> None:
+        self._jaxpr, self._key = jaxpr, _operations(jaxpr)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Edit) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __call__(self, *operands: Array) -> list[Array]:
+        return jax.core.eval_jaxpr(self._jaxpr, (), *operands)
+
+
+def _operations(jaxpr: Jaxpr) -> Hashable:
+    defined = itertools.chain(jaxpr.invars, *(e.outvars for e in jaxpr.eqns))
+    numbers = {var: number for number, var in enumerate(defined)}
+
+    def names(atoms: Sequence["core.Var | core.Literal"]) -> Hashable:
+        return tuple(
+            (
+                a.aval,
+                np.asarray(a.val).tobytes()
+                if isinstance(a, core.Literal)
+                else numbers[a],
+            )
+            for a in atoms
+        )
+
+    steps = ((e.primitive, names(e.invars), fingerprint(e.params)) for e in jaxpr.eqns)
+    return names(jaxpr.invars), *steps, names(jaxpr.outvars)
+
+
+def _trace_edit(
+    edit: Callable[[PyTree, Array], PyTree],
+    site: Site,
+    avals: Sequence[jax.core.ShapedArray],
+) -> tuple[_Edit, list[Array]]:
+    """Give the edit and what it closes over, which it takes before `n` and arrays."""
+
+    def on_arrays(n: Array, *arrays: Array) -> list[Array]:
+        new = Replacement(edit(site.skeleton.fill(arrays), n))
+        fitted = new.fit(site, f"patch: the result of the edit for {site.key!r}")
+        return list(map(wrap_key, fitted, site.types))
+
+    types = [jax.ShapeDtypeStruct((), jnp.int32), *avals]
+    names = ["n", *(f"value (its array {i})" for i in range(len(avals)))]
+    try:
+        traced = jax.make_jaxpr(posing_as(edit, on_arrays, names))(*types)
+    except jax.errors.JAXTypeError as error:
+        error.add_note(
+            f"The edit for {site.key!r} gets a traced value and a traced `n`. Choose "
+            "with jnp.where(n == 1, new, value), and index only JAX arrays with `n`."
+        )
+        raise
+    closed_over = list(traced.consts)
+
+    def on_all(consts: list[Array], *operands: Array) -> list[Array]:
+        return jax.core.eval_jaxpr(traced.jaxpr, consts, *operands)
+
+    return _Edit(jax.make_jaxpr(on_all)(closed_over, *types).jaxpr), closed_over
+
+
 def _edit(
-    edits: Mapping[Hashable, tuple["Edit", _Arrays]],
+    edits: Mapping[Hashable, tuple[_Edit, _Arrays]],
     mark: Mark,
     arrays: _Arrays,
     row: _Arrays,
@@ -147,11 +230,9 @@ def patch(
             )
 
     def run(traced: "MarkedProgram") -> _R:
-        from jarp_eqx.trace._edit import trace_edit
-
         programs, numbers = OrderedDict(), OrderedDict()
         for key, site in traced.sites.items():
-            programs[key] = trace_edit(edits[key], site, traced.avals[key])
+            programs[key] = _trace_edit(edits[key], site, traced.avals[key])
             numbers[key] = [jnp.arange(traced.counts[key], dtype=jnp.int32)]
         return traced.run(_edit, numbers, programs)[0]
 

@@ -1,0 +1,229 @@
+"""The blocks that steer a trace: `fold`, `memoize`, `tag` and `override`."""
+
+import contextlib
+import hashlib
+import re
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.core
+import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
+from jaxtyping import Array, PyTree
+
+from jarp_eqx._core._arrays import is_deleted, is_numeric
+from jarp_eqx._core._contexts import Params, overrides
+from jarp_eqx._core._metadata import fingerprint, is_hashable
+from jarp_eqx._core._skeleton import split
+from jarp_eqx._internals import is_tracing
+from jarp_eqx._text import array_type, described, short
+from jarp_eqx._transforms._composite import Override, check_name
+from jarp_eqx._transforms._program import find_program
+from jarp_eqx.trace._blocks import block
+
+
+@block
+def fold() -> Iterator[None]:
+    """Evaluate the block at trace time, so that its results can steer Python code.
+
+    Outside tracing it does nothing.
+
+    Raises:
+        jax.errors.JAXTypeError: If the block computes with a traced value.
+
+    Examples:
+        >>> @jax.jit
+        ... def head(x):
+        ...     with jarp.trace.fold():
+        ...         count = int(jnp.sqrt(4.0))
+        ...     return x[:count]
+        >>> head(jnp.arange(5))
+        Array([0, 1], dtype=int32)
+    """
+    if not is_tracing():
+        yield
+        return
+    try:
+        with jax.core.eval_context():
+            yield
+    except jax.errors.UnexpectedTracerError as error:  # JAX takes it for a leak
+        raise jax.errors.JAXTypeError(
+            "A traced value was used inside jarp.trace.fold(), which evaluates at "
+            "trace time and so needs concrete values. Move that computation out of "
+            "the block, or pass the value as metadata."
+        ) from error
+
+
+# They have no effect to show for it, yet each call gives something new.
+_NEVER_MERGED = {"copy", "rng_uniform", "empty", "empty2", "empty_ref", "new_ref"}
+
+
+def _operand_key(operand: object) -> Hashable | None:
+    if isinstance(operand, jax.Array | jax.core.Tracer):
+        return id(operand)
+    if isinstance(operand, np.ndarray | np.generic):  # it may be changed in place
+        return jax.typeof(operand), operand.tobytes()
+    if isinstance(operand, int | float | complex):
+        return jax.typeof(operand), fingerprint(operand)
+    return None
+
+
+def _is_pure(primitive: Primitive, operands: Sequence[Array], params: Params) -> bool:
+    if primitive.name in _NEVER_MERGED or any(params.get("donated_invars", ())):
+        return False
+    avals = list(map(jax.typeof, operands))
+    try:
+        results, effects = primitive.abstract_eval(*avals, **params)
+    except Exception:  # binding it will report the error, if there is one
+        return False
+    avals += results if primitive.multiple_results else [results]
+    return not effects and all(isinstance(a, jax.core.ShapedArray) for a in avals)
+
+
+@block
+def memoize() -> Iterator[None]:
+    """Run or stage identical primitive calls on identical operands only once.
+
+    Effects and checkpoints are never merged. The block sees the calls made in it
+    directly: a function that JAX traces by itself, such as a jitted one or a loop
+    body, counts as one call unless it has a block of its own. Composites and functions
+    with custom derivatives are not merged.
+
+    Examples:
+        >>> def f(x):
+        ...     with jarp.trace.memoize():
+        ...         return jnp.sin(x) + jnp.sin(x)
+        >>> [str(equation.primitive) for equation in jax.make_jaxpr(f)(1.0).eqns]
+        ['sin', 'add']
+    """
+    from jarp_eqx.trace._interpreter import Interpreter, interpreting
+
+    # The operands are kept beside the results, so that their ids stay theirs.
+    memo: dict[Hashable, tuple[PyTree[Array], Sequence[Array]]] = {}
+
+    def handle(
+        trace: Interpreter,
+        primitive: Primitive,
+        operands: Sequence[Array],
+        params: Params,
+    ) -> PyTree[Array]:
+        keys = tuple(map(_operand_key, operands))
+        device = jax.config.jax_default_device  # pyright: ignore[reportAttributeAccessIssue]
+        key = primitive, keys, fingerprint(params), device
+        if key in memo:
+            result, _ = memo[key]
+            if not any(map(is_deleted, jax.tree.leaves(result))):
+                return list(result) if primitive.multiple_results else result
+        result = trace.forward(primitive, operands, params)
+        if None not in keys and _is_pure(primitive, operands, params):
+            memo[key] = (
+                (tuple(result) if primitive.multiple_results else result),
+                operands,
+            )
+        return result
+
+    try:
+        with interpreting(handle):
+            yield
+    finally:
+        memo.clear()
+
+
+class _ScopeName(str):
+    """A name for JAX's name stack that carries its tag, and so needs no registry."""
+
+    tag: Hashable
+
+
+@block
+def tag(*tags: Hashable) -> Iterator[None]:
+    """Tag the equations that are built inside the block.
+
+    Nested blocks add up. Each tag also shows as a scope in JAX's profiler.
+
+    Examples:
+        >>> def f(x):
+        ...     with jarp.trace.tag("wave"):
+        ...         y = jnp.sin(x)
+        ...     return -y
+        >>> for equation, tags in jarp.trace.tagged(jax.make_jaxpr(f)(1.0)):
+        ...     print(equation.primitive, set(tags))
+        sin {'wave'}
+        neg set()
+    """
+    with contextlib.ExitStack() as scopes:
+        for value in tags:
+            if not is_hashable(value):
+                raise TypeError(f"A tag must be hashable, got {described(value)}.")
+            text = value if isinstance(value, str) else short(value)
+            name = _ScopeName(re.sub(r"[^\w.\-]+", "_", text) or "_")
+            name.tag = value
+            scopes.enter_context(jax.named_scope(name))
+        yield
+
+
+def _tagged(
+    jaxpr: Jaxpr, outer: frozenset[Hashable]
+) -> Iterator[tuple[JaxprEqn, frozenset[Hashable]]]:
+    for equation in jaxpr.eqns:
+        names = (scope.name for scope in equation.source_info.name_stack.stack)
+        tags = outer.union(name.tag for name in names if isinstance(name, _ScopeName))
+        yield equation, tags
+        for inner in jaxprs_in_params(equation.params):
+            yield from _tagged(inner, tags)
+
+
+def tagged(
+    jaxpr: Jaxpr,
+) -> Iterator[tuple[JaxprEqn, frozenset[Hashable]]]:
+    """Yield each equation with its [`tag`][jarp_eqx.trace.tag]s, nested programs too.
+
+    Examples:
+        >>> [tags for _, tags in jarp.trace.tagged(jax.make_jaxpr(jnp.sin)(1.0))]
+        [frozenset()]
+    """
+    if not hasattr(jaxpr, "eqns"):
+        raise TypeError(
+            "tagged takes the result of jax.make_jaxpr(f)(x), or the first result of "
+            f"filter_make_jaxpr(f)(x); got {described(jaxpr)}."
+        )
+    return _tagged(jaxpr, frozenset())
+
+
+def _digest(array: jax.Array) -> Hashable:
+    if isinstance(array, jax.core.Tracer) or not is_numeric(array.dtype):
+        return object()
+    return array_type(array), hashlib.sha256(np.asarray(array).tobytes()).digest()
+
+
+@block
+def override(name: str, fn: Callable[..., Any]) -> Iterator[None]:
+    """Run `fn` in place of the [`composite`][jarp_eqx.composite] called `name`.
+
+    This reaches functions that are already compiled. Inside `fn`, the composite
+    means what it did before the block.
+
+    Examples:
+        >>> square = jarp.composite(jnp.square, name="demo.square")
+        >>> f = jax.jit(lambda x: square(x) + 1)
+        >>> with jarp.trace.override("demo.square", lambda x: -square(x)):
+        ...     print(f(3))
+        -8
+        >>> print(f(3))
+        10
+    """
+    check_name(name)
+    if not callable(fn):
+        raise TypeError(f"override takes a function, got {described(fn)}.")
+    arrays, skeleton = split(fn)
+    # The arrays of a module are built into the programs, so their contents count.
+    contents = tuple(map(_digest, arrays))
+    # The same function gets the same token, and so the programs compiled for it before.
+    token = find_program(skeleton, (override, contents), object).compiled
+    replacement = Override(name, token, fn)
+    try:
+        with overrides((*overrides.value, replacement)):
+            yield
+    finally:
+        replacement.fn = None  # JAX's caches keep the replacement as part of a key

@@ -1,0 +1,151 @@
+import concurrent.futures
+import gc
+import threading
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import NamedSharding, PartitionSpec
+from support import compilations, counted
+
+import jarp_eqx as jarp
+from jarp_eqx.trace import _host, checkpoint, collect, inject
+
+JITS = pytest.mark.parametrize(
+    "jit", [lambda f: f, jax.jit, eqx.filter_jit, jarp.filter_jit]
+)
+
+X = jnp.arange(3.0)
+
+
+def mark(value):
+    return checkpoint(value, key="h")
+
+
+def square(x):
+    h = mark(x + 1)
+    return h * h
+
+
+def recorded(fn, *args):
+    with collect() as got:
+        fn(*args)
+    return [np.asarray(value).tolist() for value in got.get("h", [])]
+
+
+def doubling(x):
+    return jax.lax.scan(lambda c, _: (2 * mark(c), None), x, length=3)[0]
+
+
+def test_collections_and_nesting():
+    @jax.jit
+    def f(x):
+        return checkpoint(checkpoint(x, key="a"), key="b", collection="other")
+
+    with collect() as plain, collect(...) as everything:
+        f(1)
+        with collect("other") as other, inject("other", values={"b": [5]}):
+            assert f(2) == 5
+        with inject(values={"a": [3, 4]}), inject(..., values={"a": [9]}):
+            assert [f(0), f(0), f(0)] == [9, 4, 0]
+    assert plain == {"a": [1, 2, 9, 4, 0]}
+    assert other == {"b": [5]}
+    assert everything == plain | {"b": [1, 5, 9, 4, 0]}
+
+
+@JITS
+def test_inject_in_order_until_the_list_runs_out(jit):
+    values = {"h": [10.0, 100.0]}
+    with inject(values=values):
+        assert jit(doubling)(jnp.array(1.0)) == 400
+    with inject(values=values):
+        assert jit(jax.vmap(mark))(X).tolist() == [10, 100, 2]
+    assert values == {"h": [10.0, 100.0]}
+
+
+@pytest.mark.parametrize("jit", [lambda f: f, jax.jit])
+def test_values_that_are_left_over_warn(jit):
+    def f(x):
+        with inject(values={"h": [1.0] * 5}):
+            return doubling(x)
+
+    with pytest.warns(UserWarning, match="only 3 of the 5 values for 'h'") as caught:
+        jit(f)(1.0)
+    assert caught[0].filename == __file__
+
+
+@JITS
+def test_collect_of_a_key_warns(jit):
+    f = jit(lambda x: checkpoint(mark(x), key="both", collection="both"))
+    with (
+        pytest.warns(UserWarning, match=r"'h' is the key.*capture\(f, 'h'\)") as caught,
+        collect("h"),
+    ):
+        f(X)
+    assert caught[0].filename == __file__
+    with collect("both") as both, collect("never run") as nothing:
+        f(X)
+    assert (list(both), nothing) == (["both"], {})
+
+
+@pytest.mark.parametrize("make", [collect, lambda: inject(values={"h": [X]})])
+@pytest.mark.parametrize("jit", [jax.jit, jarp.filter_jit])
+def test_several_devices_are_refused(make, jit):
+    mesh = jax.make_mesh((8,), ("i",), axis_types=(jax.sharding.AxisType.Auto,))
+    x = jax.device_put(jnp.ones(8), NamedSharding(mesh, PartitionSpec("i")))
+    with pytest.raises(ValueError, match=r"several devices. Use trace.capture"), make():
+        jit(mark)(x)
+
+
+def test_a_key_that_never_matched_warns():
+    with (
+        pytest.warns(UserWarning, match="'typo'") as caught,
+        inject(values={"typo": [1]}),
+    ):
+        square(1)
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("jit", [jax.jit, eqx.filter_jit, jarp.filter_jit])
+def test_later_blocks_compile_nothing_and_leave_nothing(jit):
+    body = counted(square)
+    f, x = jit(body), jnp.array(2.0)
+
+    def blocks(n):
+        with collect(None if n % 2 else ...) as got:
+            f(x)
+        with inject(values={"h": [float(n)] * (n % 3 + 1)}):
+            result, *_ = [f(x) for _ in range(n % 3 + 1)]
+        return got["h"][0].item(), result.item(), f(x).item()
+
+    blocks(0)
+    with compilations() as seen:
+        assert [blocks(n) for n in range(50)] == [(3, n * n, 9) for n in range(50)]
+    assert (seen, len(body.calls), _host._slots) == ([], 3, {})
+    gc.collect()
+    assert not any(type(obj) is _host.Collector for obj in gc.get_objects())
+
+
+def test_threads_are_isolated():
+    f, together = jax.jit(square), threading.Barrier(4)
+
+    def work(n):
+        if n == 0:
+            together.wait()
+            return f(0) == 1
+        with collect() as got, inject(values={"h": [n]}):
+            together.wait()
+            results = [f(10 * n) for _ in range(20)]
+        return results[0] == n * n and got == {"h": [n] + [10 * n + 1] * 19}
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(work, range(4)))
+
+
+def test_a_runtime_error_leaves_nothing_behind():
+    f = jarp.filter_jit(lambda x: eqx.error_if(mark(x), x < 0, "negative"))
+    with pytest.raises(RuntimeError, match="negative"), collect():
+        f(-X)
+    assert recorded(f, X) == [[0, 1, 2]]
