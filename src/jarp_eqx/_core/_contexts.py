@@ -18,7 +18,7 @@ def is_in(collection: Hashable, chosen: Hashable) -> bool:
     return chosen is ... or chosen == collection
 
 
-class Watch(NamedTuple):
+class Request(NamedTuple):
     """A tool's request that checkpoints leave marks in the program, for it to find."""
 
     tool: Tool
@@ -30,8 +30,8 @@ class Watch(NamedTuple):
     @classmethod
     def new(
         cls, tool: Tool, collection: Hashable, keys: Iterable[Hashable] | None
-    ) -> "Watch":
-        depth = len(checkpoint_mode.value.watches)
+    ) -> "Request":
+        depth = len(checkpoint_mode.value.requests)
         return cls(tool, collection, None if keys is None else frozenset(keys), depth)
 
     def wants(self, key: Hashable, collection: Hashable) -> bool:
@@ -44,7 +44,7 @@ class Mode(NamedTuple):
 
     slot: int | None = None  # where the host finds this thread's blocks
     injects: bool = False  # whether the host may answer with other values
-    watches: tuple[Watch, ...] = ()  # outermost first
+    requests: tuple[Request, ...] = ()  # outermost first
 
 
 # These join JAX's cache keys. They are made at import, because

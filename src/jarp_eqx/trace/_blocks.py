@@ -22,14 +22,14 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T", covariant=True)
 
 
-class _Open(threading.local):
+class _OpenBlocks(threading.local):
     """The blocks that this thread is inside, innermost last."""
 
     def __init__(self) -> None:
         self.blocks: list[Block[object]] = []
 
 
-_open = _Open()
+_open_blocks = _OpenBlocks()
 
 
 class Block(Generic[_T]):
@@ -46,7 +46,7 @@ class Block(Generic[_T]):
             raise RuntimeError(f"A block is used once; call {self._name}(...) again.")
         self._entered = True
         value = self._manager.__enter__()
-        _open.blocks.append(self)
+        _open_blocks.blocks.append(self)
         return value
 
     def __exit__(
@@ -55,7 +55,7 @@ class Block(Generic[_T]):
         exception: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        blocks = _open.blocks
+        blocks = _open_blocks.blocks
         if blocks and blocks[-1] is self:
             blocks.pop()._manager.__exit__(kind, exception, traceback)
             return
@@ -154,9 +154,9 @@ def inject(
             )
     injector = Injector(collection, values)
     if is_tracing():
-        from jarp_eqx.trace._interpreter import building_in
+        from jarp_eqx.trace._interpreter import injecting_into_program
 
-        active = building_in(injector)
+        active = injecting_into_program(injector)
     else:
         active = listening(injector)
     with active:

@@ -22,7 +22,7 @@ from jarp_eqx._core._arrays import (
     is_shaped,
     lost_in_cast,
 )
-from jarp_eqx._core._contexts import Mode, Watch, checkpoint_mode
+from jarp_eqx._core._contexts import Mode, Request, checkpoint_mode
 from jarp_eqx._core._diff import Difference, differences, first_difference
 from jarp_eqx._core._metadata import is_hashable
 from jarp_eqx._core._partition import Static, key_paths, partition_with
@@ -58,19 +58,19 @@ def checkpoint(value: _T, *, key: Hashable, collection: Hashable = None) -> _T:
     """
     require_hashable("key", key)
     require_hashable("collection", collection)
-    slot, _, watches = mode = checkpoint_mode.value
+    slot, _, requests = mode = checkpoint_mode.value
     if mode == Mode():
         return value
-    watches = [watch for watch in watches if watch.wants(key, collection)]
-    if slot is None and not watches:
+    requests = [request for request in requests if request.wants(key, collection)]
+    if slot is None and not requests:
         return value
     from jarp_eqx.trace._primitive import bind_checkpoint
 
-    return cast(_T, bind_checkpoint(value, key, collection, watches))
+    return cast(_T, bind_checkpoint(value, key, collection, requests))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Site:
+class CheckpointInfo:
     """One call of `checkpoint`, less its arrays.
 
     A primitive takes only arrays, so the rest travels as one of its parameters.
@@ -92,12 +92,12 @@ class Site:
 class Mark(NamedTuple):
     """What a checkpoint leaves in a program for the one tool that is to act on it."""
 
-    site: Site
-    watch: Watch
+    info: CheckpointInfo
+    request: Request
     batch: tuple[int, ...] = ()  # the `vmap` axes in front of each array
 
     def __repr__(self) -> str:
-        return f"{self.watch.tool} {self.site}"
+        return f"{self.request.tool} {self.info}"
 
 
 _CONSTRUCTS = {
@@ -110,20 +110,21 @@ _CONSTRUCTS = {
 
 def out_of_reach(mark: Mark, construct: str) -> RuntimeError:
     """The error for a mark in a construct whose runs the evaluator cannot count."""
-    place = _CONSTRUCTS.get(construct, f"`{construct}`")
-    key, tool = mark.site.key, mark.watch.tool
+    construct = _CONSTRUCTS.get(construct, f"`{construct}`")
+    key, tool = mark.info.key, mark.request.tool
     if tool == "inject":
         return RuntimeError(
             "inject inside a traced function cannot count the runs of checkpoint "
-            f"{key!r}, which is inside {place}. Put the block outside every "
+            f"{key!r}, which is inside {construct}. Put the block outside every "
             "transform, or inside that function."
         )
     return RuntimeError(
-        f"{tool} cannot reach checkpoint {key!r}, which is inside {place}. {WAYS_OUT}"
+        f"{tool} cannot reach checkpoint {key!r}, which is inside {construct}. "
+        f"{REACH_ADVICE}"
     )
 
 
-WAYS_OUT = (
+REACH_ADVICE = (
     "Move the checkpoint out of it, apply the transform to the function inside it, "
     "or use the blocks trace.collect and trace.inject."
 )
@@ -166,7 +167,7 @@ class Replacement:
         arrays, self._static = partition(value)
         self._array_types = list(map(abstract, arrays))
 
-    def lend_metadata(self, value: PyTree) -> PyTree:
+    def replace_metadata_of(self, value: PyTree) -> PyTree:
         """Give `value` this one's metadata, unless their arrays are in other places."""
         if partition(value)[1] == self._static:
             return value
@@ -187,23 +188,23 @@ class Replacement:
         _, static = partition_with(form, lambda _: is_array)
         return static.skeleton.fill(list(arrays.values()))
 
-    def fit(self, site: Site, subject: str) -> list[Array]:
-        """Give the arrays for the checkpoint at `site`, with PRNG keys unwrapped."""
-        is_array, types = site.skeleton.roles.is_array, self._types
+    def arrays_for(self, info: CheckpointInfo, subject: str) -> list[Array]:
+        """Give the arrays for the checkpoint of `info`, with PRNG keys unwrapped."""
+        is_array, types = info.skeleton.roles.is_array, self._types
         if len(types) == len(is_array):  # a number may stand for a scalar array
             types = [
                 abstract(np.asarray(x)) if flag and isinstance(x, NUMBERS) else x
                 for x, flag in zip(types, is_array, strict=True)
             ]
-        shapes = ([x.shape for x in side] for side in (site.types, self._array_types))
-        if self._static != site.static or operator.ne(*shapes):
-            _require_form(site, self._treedef.unflatten(types), subject)
+        shapes = ([x.shape for x in side] for side in (info.types, self._array_types))
+        if self._static != info.static or operator.ne(*shapes):
+            _require_form(info, self._treedef.unflatten(types), subject)
         arrays = []
         positions = compress(range(len(types)), is_array)
-        for index, like in zip(positions, site.types, strict=True):
+        for index, like in zip(positions, info.types, strict=True):
             array = _in_dtype_of(self._leaves[index], like, types[index])
             if array is None:
-                keys = key_paths(site.skeleton.treedef)[index]
+                keys = key_paths(info.skeleton.treedef)[index]
                 raise TypeError(
                     f"{subject} does not fit the checkpoint: "
                     f"{shown(path_text(keys))} is {like.dtype}, which "
@@ -213,8 +214,8 @@ class Replacement:
         return arrays
 
 
-def _require_form(site: Site, given: PyTree, subject: str) -> None:
-    expected = site.skeleton.fill(site.types)
+def _require_form(info: CheckpointInfo, given: PyTree, subject: str) -> None:
+    expected = info.skeleton.fill(info.types)
     found = first_difference(
         expected, given, lambda d: d.kind not in ("dtype", "weak type")
     )

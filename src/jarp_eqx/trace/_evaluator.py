@@ -22,19 +22,25 @@ from jax.interpreters import ad
 from jaxtyping import Array, PyTree
 
 from jarp_eqx._core._arrays import abstract
-from jarp_eqx._core._contexts import Params, Watch, checkpoint_mode
+from jarp_eqx._core._contexts import Params, Request, checkpoint_mode
 from jarp_eqx._core._skeleton import Skeleton
-from jarp_eqx.trace._checkpoint import WAYS_OUT, Mark, Site, out_of_reach, resharded
+from jarp_eqx.trace._checkpoint import (
+    REACH_ADVICE,
+    CheckpointInfo,
+    Mark,
+    out_of_reach,
+    resharded,
+)
 from jarp_eqx.trace._primitive import mark_p
 from jarp_eqx.tree._describe import diff
 from jarp_eqx.tree._partition import partition
 
 # For each key, arrays with a leading axis over its encounters. JAX would sort a plain
 # dict, and keys need not be comparable.
-Rows = OrderedDict[Hashable, list[Array]]
-Results = tuple[Sequence[Array], Rows]
-# From a job's data, a mark, its arrays and its row of inputs, to the arrays that the
-# program goes on with, and a row of outputs.
+ArraysByKey = OrderedDict[Hashable, list[Array]]
+Results = tuple[Sequence[Array], ArraysByKey]
+# From a visitor's data, a mark, its arrays and its row of inputs, to the arrays that
+# the program goes on with, and a row of outputs.
 Visit = Callable[
     [PyTree, Mark, Sequence[Array], Sequence[Array]],
     tuple[Sequence[Array], Sequence[Array]],
@@ -46,68 +52,74 @@ _CALLS = {"jit", "remat2", "closed_call", "call", "eval_jaxpr"}
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Job:
+class Visitor:
     """What a tool does at its marks. As a PyTree, it lets JAX reuse our programs."""
 
-    watch: Watch = dataclasses.field(metadata={"static": True})
+    request: Request = dataclasses.field(metadata={"static": True})
     visit: Visit = dataclasses.field(metadata={"static": True})
     data: PyTree
 
 
-def runs(primitive: Primitive, params: Params) -> int | None:
+def run_count(primitive: Primitive, params: Params) -> int | None:
     """How often a primitive runs the program inside it, if that is known."""
     if primitive.name == "scan":
         return params["length"]
     return 1 if primitive.name in _CALLS else None
 
 
-def body(params: Params) -> list[JaxprEqn]:
+def inner_equations(params: Params) -> list[JaxprEqn]:
     return [equation for jaxpr in jaxprs_in_params(params) for equation in jaxpr.eqns]
 
 
-def is_mark(primitive: Primitive, params: Params, watch: Watch) -> bool:
-    return primitive is mark_p and params["mark"].watch == watch
+def is_mark(primitive: Primitive, params: Params, request: Request) -> bool:
+    return primitive is mark_p and params["mark"].request == request
 
 
-def marks(
-    equations: Iterable[JaxprEqn], watch: Watch, times: int = 1, place: str = ""
+def find_marks(
+    equations: Iterable[JaxprEqn], request: Request, times: int = 1, construct: str = ""
 ) -> Iterator[tuple[JaxprEqn, int, str]]:
     """Yield each mark, how often it runs, and the construct that hides it if any."""
     for equation in equations:
         primitive, params = equation.primitive, equation.params
-        if is_mark(primitive, params, watch):
-            yield equation, times, place
-        elif (inner := runs(primitive, params)) is None:
-            yield from marks(body(params), watch, 0, place or primitive.name)
+        if is_mark(primitive, params, request):
+            yield equation, times, construct
+        elif (inner := run_count(primitive, params)) is None:
+            yield from find_marks(
+                inner_equations(params), request, 0, construct or primitive.name
+            )
         else:
-            yield from marks(body(params), watch, times * inner, place)
+            yield from find_marks(
+                inner_equations(params), request, times * inner, construct
+            )
 
 
-def counts(equations: Iterable[JaxprEqn], watch: Watch) -> Counter[Hashable]:
+def count_encounters(
+    equations: Iterable[JaxprEqn], request: Request
+) -> Counter[Hashable]:
     """The encounters of each key. One in a `scan` of no steps is there with 0."""
     found: Counter[Hashable] = Counter()
-    for equation, times, place in marks(equations, watch):
-        if not place:
-            found[equation.params["mark"].site.key] += times
+    for equation, times, construct in find_marks(equations, request):
+        if not construct:
+            found[equation.params["mark"].info.key] += times
     return found
 
 
-class _StandIn(Primitive):
+class _FunctionAsPrimitive(Primitive):
     """Replaces a primitive, so that `eval_jaxpr` calls us and does all the rest."""
 
     multiple_results = True
 
     def __init__(self, bind: Callable[..., Sequence[Array]]) -> None:
-        super().__init__("stand_in")
+        super().__init__("function")
         self.bind = bind
 
 
 def evaluate(
-    jaxpr: Jaxpr, job: Job, inputs: Rows, operands: Sequence[Array]
+    jaxpr: Jaxpr, visitor: Visitor, inputs: ArraysByKey, operands: Sequence[Array]
 ) -> Results:
     """Run a program, with `inputs` for exactly the encounters in it."""
     equations = list(jaxpr.eqns)
-    found = [counts([equation], job.watch) for equation in equations]
+    found = [count_encounters([equation], visitor.request) for equation in equations]
     shares = {}
     for key, arrays in inputs.items():
         sizes = [inside[key] for inside in found if key in inside]
@@ -115,9 +127,11 @@ def evaluate(
     parts: dict[Hashable, list[list[Array]]] = {}
 
     def run(index: int, /, *operands: Array, **params: object) -> Sequence[Array]:
-        own = Rows((k, list(map(next, shares[k]))) for k in shares if k in found[index])
-        results, outputs = apply(
-            jaxpr.eqns[index].primitive, params, job, own, operands
+        own = ArraysByKey(
+            (k, list(map(next, shares[k]))) for k in shares if k in found[index]
+        )
+        results, outputs = evaluate_equation(
+            jaxpr.eqns[index].primitive, params, visitor, own, operands
         )
         for key, arrays in outputs.items():
             parts.setdefault(key, []).append(arrays)
@@ -125,33 +139,35 @@ def evaluate(
 
     for index, equation in enumerate(equations):
         if found[index]:
-            stand_in = _StandIn(functools.partial(run, index))
-            equations[index] = equation.replace(primitive=stand_in)
+            function = _FunctionAsPrimitive(functools.partial(run, index))
+            equations[index] = equation.replace(primitive=function)
     program = getattr(jaxpr, "jaxpr", jaxpr).replace(eqns=equations)
     results = jax.core.eval_jaxpr(program, getattr(jaxpr, "consts", ()), *operands)
-    return results, Rows(
-        (key, list(map(_joined, zip(*rows, strict=True))))
+    return results, ArraysByKey(
+        (key, list(map(_concatenate, zip(*rows, strict=True))))
         for key, rows in parts.items()
     )
 
 
-def _joined(parts: Sequence[Array]) -> Array:
+def _concatenate(parts: Sequence[Array]) -> Array:
     return jax.lax.concatenate([resharded(part, parts[0]) for part in parts], 0)
 
 
-def apply(
+def evaluate_equation(
     primitive: Primitive,
     params: Params,
-    job: Job,
-    inputs: Rows,
+    visitor: Visitor,
+    inputs: ArraysByKey,
     operands: Sequence[Array],
 ) -> Results:
     """Run a mark, or a call or `scan` that has marks inside."""
     if primitive is mark_p:
         mark: Mark = params["mark"]
-        row = [jnp.squeeze(array, 0) for array in inputs.get(mark.site.key, ())]
-        results, outputs = job.visit(job.data, mark, operands, row)
-        return results, Rows({mark.site.key: [jnp.expand_dims(x, 0) for x in outputs]})
+        row = [jnp.squeeze(array, 0) for array in inputs.get(mark.info.key, ())]
+        results, outputs = visitor.visit(visitor.data, mark, operands, row)
+        return results, ArraysByKey(
+            {mark.info.key: [jnp.expand_dims(x, 0) for x in outputs]}
+        )
     (name,) = {"jaxpr", "call_jaxpr"} & params.keys()
     jaxpr = params[name]
     if primitive.name == "scan":
@@ -160,49 +176,51 @@ def apply(
         pairs = zip(outer, jaxpr.out_avals, strict=True)
         num_carry = sum(a.ndim == b.ndim for a, b in pairs)
         settings = num_carry, params["length"], params["reverse"], params["unroll"]
-        call = jax.jit(_function(_scan, jaxpr, *settings))
+        call = jax.jit(_cached_function(_evaluate_scan, jaxpr, *settings))
     elif primitive.name == "jit":
         call = jax.jit(
-            _function(evaluate, jaxpr),
+            _cached_function(evaluate, jaxpr),
             in_shardings=(None, None, _shardings(params["in_shardings"])),
             out_shardings=(_shardings(params["out_shardings"]), None),
         )
     elif primitive.name == "remat2":
         call = jax.checkpoint(  # pyright: ignore[reportPrivateImportUsage]
-            _function(evaluate, jaxpr),
+            _cached_function(evaluate, jaxpr),
             policy=params["policy"],
             prevent_cse=bool(np.any(params["prevent_cse"])),
         )
     else:
-        call = _function(evaluate, jaxpr)
-    return call(job, inputs, list(operands))
+        call = _cached_function(evaluate, jaxpr)
+    return call(visitor, inputs, list(operands))
 
 
 def _shardings(given: Sequence[object]) -> list[jax.sharding.Sharding | None]:
     return [s if isinstance(s, jax.sharding.Sharding) else None for s in given]
 
 
-_functions: weakref.WeakKeyDictionary[Jaxpr, dict[Hashable, Callable[..., Results]]] = (
-    weakref.WeakKeyDictionary()
-)
+_cached_functions: weakref.WeakKeyDictionary[
+    Jaxpr, dict[Hashable, Callable[..., Results]]
+] = weakref.WeakKeyDictionary()
 
 
-def _function(
+def _cached_function(
     run: Callable[..., Results], jaxpr: Jaxpr, *settings: Hashable
 ) -> Callable[..., Results]:
     """Bind `run` to a program, as the same function each time: JAX caches by that."""
     alive = weakref.ref(jaxpr)
 
-    def marked(job: Job, inputs: Rows, operands: Sequence[Array]) -> Results:
-        return run(alive(), job, inputs, operands, *settings)
+    def marked(
+        visitor: Visitor, inputs: ArraysByKey, operands: Sequence[Array]
+    ) -> Results:
+        return run(alive(), visitor, inputs, operands, *settings)
 
-    return _functions.setdefault(jaxpr, {}).setdefault((run, settings), marked)
+    return _cached_functions.setdefault(jaxpr, {}).setdefault((run, settings), marked)
 
 
-def _scan(
+def _evaluate_scan(
     jaxpr: Jaxpr,
-    job: Job,
-    inputs: Rows,
+    visitor: Visitor,
+    inputs: ArraysByKey,
     operands: Sequence[Array],
     num_carry: int,
     length: int,
@@ -213,16 +231,16 @@ def _scan(
     num_fixed = sum(x.ndim == aval.ndim for x, aval in pairs)  # pyright: ignore[reportAttributeAccessIssue]
     consts, xs = operands[: num_fixed - num_carry], operands[num_fixed:]
     init = operands[num_fixed - num_carry : num_fixed]
-    per_step = counts(jaxpr.eqns, job.watch)
+    per_step = count_encounters(jaxpr.eqns, visitor.request)
 
     def step(carry: Sequence[Array], x: Results) -> tuple[Sequence[Array], Results]:
-        results, outputs = evaluate(jaxpr, job, x[1], [*consts, *carry, *x[0]])
+        results, outputs = evaluate(jaxpr, visitor, x[1], [*consts, *carry, *x[0]])
         return results[:num_carry], (results[num_carry:], outputs)
 
     def in_order(array: Array) -> Array:  # of execution, from that of the steps
         return array[::-1] if reverse else array
 
-    by_step = Rows(
+    by_step = ArraysByKey(
         (key, [in_order(a.reshape(length, per_step[key], *a.shape[1:])) for a in rows])
         for key, rows in inputs.items()
     )
@@ -238,59 +256,59 @@ class MarkedProgram:
     """A call as a program, and what is known about its checkpoints before it runs.
 
     Attributes:
-        sites: For each key, the form that all its values have, with the `vmap` axes.
+        infos: For each key, the form that all its values have, with the `vmap` axes.
         avals: For each key, JAX's types of those arrays, which hold their shardings.
         counts: For each key, how often it is met.
     """
 
-    def __init__(self, call: functools.partial[PyTree], watch: Watch) -> None:
-        self._watch = watch
-        self._jaxpr, self._result = _trace(call, watch)
-        self.sites: dict[Hashable, Site] = {}
+    def __init__(self, call: functools.partial[PyTree], request: Request) -> None:
+        self._request = request
+        self._jaxpr, self._result = _trace_with_marks(call, request)
+        self.infos: dict[Hashable, CheckpointInfo] = {}
         self.avals: dict[Hashable, list[jax.core.ShapedArray]] = {}
-        for equation, _, place in marks(self._jaxpr.eqns, watch):
-            if place:
-                raise out_of_reach(equation.params["mark"], place)
+        for equation, _, construct in find_marks(self._jaxpr.eqns, request):
+            if construct:
+                raise out_of_reach(equation.params["mark"], construct)
             self._add(equation)
-        self.counts = counts(self._jaxpr.eqns, watch)
-        if missing := (watch.keys or set()) - self.counts.keys():
-            raise _never_met(missing, call, watch)
+        self.counts = count_encounters(self._jaxpr.eqns, request)
+        if missing := (request.keys or set()) - self.counts.keys():
+            raise _never_met(missing, call, request)
 
     def _add(self, equation: JaxprEqn) -> None:
         avals = [var.aval.update(weak_type=False) for var in equation.outvars]
-        site = equation.params["mark"].site
-        site = dataclasses.replace(site, types=list(map(abstract, avals)))
-        first = self.sites.setdefault(site.key, site)
-        self.avals.setdefault(site.key, avals)
-        if (first.static, first.types) == (site.static, site.types):
+        info = equation.params["mark"].info
+        info = dataclasses.replace(info, types=list(map(abstract, avals)))
+        first = self.infos.setdefault(info.key, info)
+        self.avals.setdefault(info.key, avals)
+        if (first.static, first.types) == (info.static, info.types):
             return
         if difference := first.skeleton.inspect(
             first.types,
-            lambda a: site.skeleton.inspect(site.types, lambda b: diff(a, b)),
+            lambda a: info.skeleton.inspect(info.types, lambda b: diff(a, b)),
         ):
             raise ValueError(
-                f"{self._watch.tool}: the values of checkpoint {site.key!r} differ in "
-                f"form (first vs later, with any vmap axes): {difference[0]}. Give "
+                f"{self._request.tool}: the values of checkpoint {info.key!r} differ "
+                f"in form (first vs later, with any vmap axes): {difference[0]}. Give "
                 "each form its own key."
             )
 
     def run(
-        self, visit: Visit, inputs: Rows, data: PyTree = None
-    ) -> tuple[PyTree, Rows]:
+        self, visit: Visit, inputs: ArraysByKey, data: PyTree = None
+    ) -> tuple[PyTree, ArraysByKey]:
         """Give the call's result, and the outputs of `visit`."""
-        job = Job(self._watch, visit, data)
-        results, outputs = evaluate(self._jaxpr, job, inputs, ())
+        visitor = Visitor(self._request, visit, data)
+        results, outputs = evaluate(self._jaxpr, visitor, inputs, ())
         return self._result.fill(list(map(_as_jax, results))), outputs
 
-    def zeros(self) -> Rows:
+    def zeros(self) -> ArraysByKey:
         """A zero for each element of each value. One with no gradient is a `False`."""
-        return Rows(
+        return ArraysByKey(
             (key, [_zeros(self.counts[key], aval) for aval in avals])
             for key, avals in self.avals.items()
         )
 
-    def as_trees(self, rows: Rows) -> dict[Hashable, PyTree]:
-        return {key: site.skeleton.fill(rows[key]) for key, site in self.sites.items()}
+    def as_trees(self, rows: ArraysByKey) -> dict[Hashable, PyTree]:
+        return {key: info.skeleton.fill(rows[key]) for key, info in self.infos.items()}
 
 
 def _as_jax(array: Array) -> Array:
@@ -305,7 +323,9 @@ def _zeros(count: int, aval: jax.core.ShapedArray) -> Array:
     return jnp.zeros((count, *aval.shape), bool)
 
 
-def _trace(call: functools.partial[PyTree], watch: Watch) -> tuple[Jaxpr, Skeleton]:
+def _trace_with_marks(
+    call: functools.partial[PyTree], request: Request
+) -> tuple[Jaxpr, Skeleton]:
     skeletons = []
 
     def on_arrays() -> Sequence[Array]:
@@ -316,13 +336,13 @@ def _trace(call: functools.partial[PyTree], watch: Watch) -> tuple[Jaxpr, Skelet
     functools.update_wrapper(on_arrays, call.func, updated=())  # JAX's errors name it
     mode = checkpoint_mode.value
     try:
-        with checkpoint_mode(mode._replace(watches=(*mode.watches, watch))):
+        with checkpoint_mode(mode._replace(requests=(*mode.requests, request))):
             # JAX 0.10 has a second class for a program with its constants.
             return cast(Jaxpr, jax.make_jaxpr(on_arrays)()), skeletons.pop()
     except jax.errors.JAXTypeError as error:
         error.add_note(
-            f"trace.{watch.tool} traces its function, as jit does. For code that needs "
-            "concrete values, use the blocks trace.collect and trace.inject."
+            f"trace.{request.tool} traces its function, as jit does. For code that "
+            "needs concrete values, use the blocks trace.collect and trace.inject."
         )
         raise
     except Exception as error:
@@ -330,12 +350,12 @@ def _trace(call: functools.partial[PyTree], watch: Watch) -> tuple[Jaxpr, Skelet
         found = re.match(
             r".*IO effects? not supported in .*(cond|while_loop)", str(error)
         )
-        if found is None or watch.tool == "keys":
+        if found is None or request.tool == "keys":
             raise
-        which = "" if watch.keys is None else f" ({_listed(watch.keys)})"
+        which = "" if request.keys is None else f" ({_listed(request.keys)})"
         raise RuntimeError(
-            f"{watch.tool} cannot reach a checkpoint{which} that is inside "
-            f"`{found[1]}` under vmap. {WAYS_OUT}"
+            f"{request.tool} cannot reach a checkpoint{which} that is inside "
+            f"`{found[1]}` under vmap. {REACH_ADVICE}"
         ) from error
 
 
@@ -344,20 +364,23 @@ def _listed(keys: Iterable[Hashable]) -> str:
 
 
 def _never_met(
-    missing: Iterable[Hashable], call: functools.partial[PyTree], watch: Watch
+    missing: Iterable[Hashable], call: functools.partial[PyTree], request: Request
 ) -> ValueError:
     # Checkpoints that were not asked for left no mark, so it takes another trace.
-    everything = Watch.new("keys", ..., None)
+    everything = Request.new("keys", ..., None)
     met: dict[Hashable, set[Hashable]] = {}
-    for equation, *_ in marks(_trace(call, everything)[0].eqns, everything):
-        site = equation.params["mark"].site
-        met.setdefault(site.collection, set()).add(site.key)
+    jaxpr, _ = _trace_with_marks(call, everything)
+    for equation, *_ in find_marks(jaxpr.eqns, everything):
+        info = equation.params["mark"].info
+        met.setdefault(info.collection, set()).add(info.key)
     groups = [
         _listed(keys) + ("" if name is None else f" in collection={name!r}")
         for name, keys in met.items()
     ]
-    where = "" if watch.collection is None else f" in collection={watch.collection!r}"
+    where = (
+        "" if request.collection is None else f" in collection={request.collection!r}"
+    )
     return ValueError(
-        f"{watch.tool}: no checkpoint{where} has the key {_listed(missing)}. "
+        f"{request.tool}: no checkpoint{where} has the key {_listed(missing)}. "
         f"The function met {'; '.join(groups) or 'no checkpoint'}."
     )

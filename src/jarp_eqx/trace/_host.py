@@ -12,14 +12,14 @@ import jax.core
 import numpy as np
 from jaxtyping import Array, ArrayLike, PyTree
 
-from jarp_eqx._core._contexts import Watch, checkpoint_mode, is_in
-from jarp_eqx.trace._checkpoint import Replacement, Site, wrap_key
+from jarp_eqx._core._contexts import Request, checkpoint_mode, is_in
+from jarp_eqx.trace._checkpoint import CheckpointInfo, Replacement, wrap_key
 
 
 class HostCall(NamedTuple):
     """What a checkpoint in a program asks of the host."""
 
-    site: Site
+    info: CheckpointInfo
     slot: int
     answers: bool  # whether `inject` blocks may replace the value
     records: bool  # whether `collect` blocks get it
@@ -32,7 +32,7 @@ class Injector:
     def __init__(
         self, collection: Hashable, values: Mapping[Hashable, Sequence[PyTree]]
     ) -> None:
-        self.watch = Watch.new("inject", collection, values)
+        self.request = Request.new("inject", collection, values)
         self._values = {
             key: list(map(Replacement, items)) for key, items in values.items()
         }
@@ -52,7 +52,7 @@ class Injector:
         counts = self._counts
         if unmatched := [repr(key) for key in counts if not counts[key]]:
             yield (
-                f"inject: no checkpoint in collection {self.watch.collection!r} had "
+                f"inject: no checkpoint in collection {self.request.collection!r} had "
                 f"the key {', '.join(unmatched)}."
             )
         for key, values in self._values.items():
@@ -64,18 +64,20 @@ class Injector:
 
     def peek(self, key: Hashable, collection: Hashable) -> Replacement | None:
         """The value that the next encounter of a checkpoint gets, if there is one."""
-        is_due = self.watch.wants(key, collection) and self.has_more(key)
+        is_due = self.request.wants(key, collection) and self.has_more(key)
         return self._values[key][self._counts[key]] if is_due else None
 
-    def next_for(self, site: Site, is_used: bool = True) -> list[Array] | None:
+    def next_for(
+        self, info: CheckpointInfo, is_used: bool = True
+    ) -> list[Array] | None:
         """Count an encounter. Give its arrays, if it has any and they are used."""
-        if not self.watch.wants(site.key, site.collection):
+        if not self.request.wants(info.key, info.collection):
             return None
-        given, index = self.peek(site.key, site.collection), self._counts[site.key]
-        self._counts[site.key] += 1
+        given, index = self.peek(info.key, info.collection), self._counts[info.key]
+        self._counts[info.key] += 1
         if given is None or not is_used:
             return None
-        return given.fit(site, f"inject: values[{site.key!r}][{index}]")
+        return given.arrays_for(info, f"inject: values[{info.key!r}][{index}]")
 
 
 class Collector:
@@ -85,12 +87,12 @@ class Collector:
         self.collection = collection
         self.values: dict[Hashable, list[PyTree]] = {}
         self._was_a_key = False
-        self._pending: list[tuple[Site, PyTree[np.ndarray]]] = []
+        self._pending: list[tuple[CheckpointInfo, PyTree[np.ndarray]]] = []
 
-    def see(self, site: Site, arrays: Sequence[ArrayLike]) -> None:
-        if is_in(site.collection, self.collection):
-            self._pending.append((site, list(map(np.array, arrays))))
-        elif self.collection is not None and site.key == self.collection:
+    def see(self, info: CheckpointInfo, arrays: Sequence[ArrayLike]) -> None:
+        if is_in(info.collection, self.collection):
+            self._pending.append((info, list(map(np.array, arrays))))
+        elif self.collection is not None and info.key == self.collection:
             self._was_a_key = True
 
     def warnings(self) -> Iterator[str]:
@@ -105,15 +107,15 @@ class Collector:
     def flush(self) -> None:
         """Build the trees, which needs JAX and so cannot be done in its callback."""
         pending, self._pending = self._pending, []
-        for site, arrays in pending:
+        for info, arrays in pending:
             with jax.core.eval_context():
-                leaves = list(map(wrap_key, arrays, site.types))
-            self.values.setdefault(site.key, []).append(site.skeleton.fill(leaves))
+                leaves = list(map(wrap_key, arrays, info.types))
+            self.values.setdefault(info.key, []).append(info.skeleton.fill(leaves))
 
 
 # The open blocks of each thread that has any, outermost first.
 _slots: dict[int, list[Collector | Injector]] = {}
-_lock = threading.Lock()
+_slots_lock = threading.Lock()
 
 # JAX's refusals of a checkpoint's effects, and what they mean.
 _REFUSALS = {
@@ -135,7 +137,7 @@ def listening(listener: Collector | Injector) -> Iterator[None]:
     outer = checkpoint_mode.value
     slot = outer.slot
     if slot is None:
-        with _lock:
+        with _slots_lock:
             slot = next(i for i in itertools.count() if i not in _slots)
             _slots[slot] = []
     else:
@@ -165,12 +167,14 @@ def injectors(slot: int | None) -> list[Injector]:
     return [block for block in reversed(listeners) if isinstance(block, Injector)]
 
 
-def visit(call: HostCall, arrays: Sequence[ArrayLike]) -> Sequence[ArrayLike] | None:
+def handle_encounter(
+    call: HostCall, arrays: Sequence[ArrayLike]
+) -> Sequence[ArrayLike] | None:
     """Handle one encounter of a checkpoint, and give its replacement if it has one."""
-    site, replacement = call.site, None
+    info, replacement = call.info, None
     for injector in injectors(call.slot) if call.answers else ():
         try:
-            found = injector.next_for(site, is_used=replacement is None)
+            found = injector.next_for(info, is_used=replacement is None)
         except (TypeError, ValueError) as error:
             # Raised here it would break JAX's stream of effects; the block does it.
             injector.error = injector.error or error
@@ -178,11 +182,11 @@ def visit(call: HostCall, arrays: Sequence[ArrayLike]) -> Sequence[ArrayLike] | 
             replacement = replacement if found is None else found
     for listener in list(_slots.get(call.slot, ())) if call.records else ():
         if isinstance(listener, Collector):
-            listener.see(site, replacement or arrays)
+            listener.see(info, replacement or arrays)
     return replacement
 
 
-def settle(slot: int) -> None:
+def report_at_once(slot: int) -> None:
     """After an eager checkpoint, show its value or its error at once."""
     for listener in _slots.get(slot, ()):
         if isinstance(listener, Collector):

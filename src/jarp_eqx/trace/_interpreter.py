@@ -17,16 +17,23 @@ from jax.extend.linear_util import WrappedFun
 from jaxtyping import Array, PyTree
 
 from jarp_eqx._core._arrays import stack_arrays
-from jarp_eqx._core._contexts import Params, Watch, checkpoint_mode
+from jarp_eqx._core._contexts import Params, Request, checkpoint_mode
 from jarp_eqx._internals import current_trace
 from jarp_eqx.trace._checkpoint import Mark, out_of_reach
-from jarp_eqx.trace._evaluator import Job, Rows, apply, body, is_mark, runs
+from jarp_eqx.trace._evaluator import (
+    ArraysByKey,
+    Visitor,
+    evaluate_equation,
+    inner_equations,
+    is_mark,
+    run_count,
+)
 from jarp_eqx.trace._host import Injector
 
 # Takes a primitive, its operands and its parameters; may bind it, or anything else.
 Handler = Callable[["Interpreter", Primitive, Sequence[Array], Params], PyTree[Array]]
 # Wraps each call that goes past the handler, such as a function with a custom rule.
-Unseen = Callable[[str], contextlib.AbstractContextManager[object]]
+AroundHidden = Callable[[str], contextlib.AbstractContextManager[object]]
 
 
 class Interpreter(jax.core.Trace):
@@ -35,11 +42,11 @@ class Interpreter(jax.core.Trace):
     A `with` block has no function to trace, so this is its one way to see what runs.
     """
 
-    def __init__(self, handler: Handler, unseen: Unseen) -> None:
+    def __init__(self, handler: Handler, around_hidden: AroundHidden) -> None:
         super().__init__()
         self.parent_trace = current_trace()
         self.requires_low = self.parent_trace.requires_low
-        self._handler, self.unseen = handler, unseen
+        self._handler, self.around_hidden = handler, around_hidden
 
     def __getattr__(self, name: str) -> object:
         return getattr(self.parent_trace, name)
@@ -64,7 +71,7 @@ class Interpreter(jax.core.Trace):
 
 def _forwarder(name: str) -> Callable[..., object]:
     def forward(self: Interpreter, *args: object, **kwargs: object) -> object:
-        with self.unseen(name.removeprefix("process_")):
+        with self.around_hidden(name.removeprefix("process_")):
             return getattr(self.parent_trace, name)(*args, **kwargs)
 
     return forward
@@ -80,9 +87,9 @@ for _name in vars(jax.core.Trace):
 
 @contextlib.contextmanager
 def interpreting(
-    handler: Handler, unseen: Unseen = contextlib.nullcontext
+    handler: Handler, around_hidden: AroundHidden = contextlib.nullcontext
 ) -> Iterator[None]:
-    with set_current_trace(Interpreter(handler, unseen)):
+    with set_current_trace(Interpreter(handler, around_hidden)):
         yield
 
 
@@ -91,53 +98,59 @@ _Answers = OrderedDict[Mark, list[Array]]
 
 
 def _encounters(
-    primitive: Primitive, params: Params, watch: Watch, place: str = ""
+    primitive: Primitive, params: Params, request: Request, construct: str = ""
 ) -> list[tuple[Mark, str]]:
     """Each run of a mark in order, with the construct that hides it if any."""
-    if is_mark(primitive, params, watch):
-        return [(params["mark"], place)]
-    if (times := runs(primitive, params)) is None:
-        times, place = 1, place or primitive.name
-    inner = (_encounters(e.primitive, e.params, watch, place) for e in body(params))
+    if is_mark(primitive, params, request):
+        return [(params["mark"], construct)]
+    if (times := run_count(primitive, params)) is None:
+        times, construct = 1, construct or primitive.name
+    inner = (
+        _encounters(e.primitive, e.params, request, construct)
+        for e in inner_equations(params)
+    )
     return [encounter for found in inner for encounter in found] * times
 
 
-def _answer(injector: Injector, mark: Mark) -> list[Array]:
+def _next_answer(injector: Injector, mark: Mark) -> list[Array]:
     """Take a value for each element of a mark's batch, for as long as there are any."""
     size = math.prod(mark.batch)
-    taken = (injector.next_for(mark.site) for _ in range(size))
+    taken = (injector.next_for(mark.info) for _ in range(size))
     given = [values for values in taken if values is not None]
     if not given:
         return []
     replaced = jnp.arange(size).reshape(mark.batch) < len(given)
-    return [replaced, *(jnp.resize(x, mark.batch + x.shape[1:]) for x in _stack(given))]
+    values = [jnp.resize(x, mark.batch + x.shape[1:]) for x in _stack_rows(given)]
+    return [replaced, *values]
 
 
-def _stack(rows: list[list[Array]]) -> list[Array]:
+def _stack_rows(rows: list[list[Array]]) -> list[Array]:
     return list(map(stack_arrays, zip(*rows, strict=True)))
 
 
-def _plan(injector: Injector, found: list[tuple[Mark, str]]) -> tuple[_Answers, Rows]:
+def _plan_answers(
+    injector: Injector, found: list[tuple[Mark, str]]
+) -> tuple[_Answers, ArraysByKey]:
     """Give the answers, and for each encounter which one it gets: -1 for none."""
     answers: dict[Mark, list[list[Array]]] = defaultdict(list)
     picks: dict[Hashable, list[int]] = defaultdict(list)
-    for mark, place in found:
-        key = mark.site.key
-        if place:
+    for mark, construct in found:
+        key = mark.info.key
+        if construct:
             if injector.has_more(key):
-                raise out_of_reach(mark, place)
-        elif answer := _answer(injector, mark):
+                raise out_of_reach(mark, construct)
+        elif answer := _next_answer(injector, mark):
             picks[key].append(len(answers[mark]))
             answers[mark].append(answer)
         else:
             picks[key].append(-1)
     return (
-        _Answers((mark, _stack(rows)) for mark, rows in answers.items()),
-        Rows((key, [jnp.asarray(np.array(row))]) for key, row in picks.items()),
+        _Answers((mark, _stack_rows(rows)) for mark, rows in answers.items()),
+        ArraysByKey((key, [jnp.asarray(np.array(row))]) for key, row in picks.items()),
     )
 
 
-def _look_up(
+def _look_up_answer(
     answers: _Answers, mark: Mark, arrays: Sequence[Array], row: Sequence[Array]
 ) -> tuple[Sequence[Array], Sequence[Array]]:
     if mark not in answers:
@@ -148,9 +161,9 @@ def _look_up(
 
 
 @contextlib.contextmanager
-def building_in(injector: Injector) -> Iterator[None]:
+def injecting_into_program(injector: Injector) -> Iterator[None]:
     """Hand the evaluator each primitive of the block that has a mark in it."""
-    outer, watch = checkpoint_mode.value, injector.watch
+    outer, request = checkpoint_mode.value, injector.request
 
     def handle(
         trace: Interpreter,
@@ -159,21 +172,23 @@ def building_in(injector: Injector) -> Iterator[None]:
         params: Params,
     ) -> PyTree[Array]:
         with set_current_trace(trace.parent_trace):
-            answers, picks = _plan(injector, _encounters(primitive, params, watch))
+            found = _encounters(primitive, params, request)
+            answers, picks = _plan_answers(injector, found)
             if picks:
-                job = Job(watch, _look_up, answers)
-                return apply(primitive, params, job, picks, operands)[0]
+                visitor = Visitor(request, _look_up_answer, answers)
+                return evaluate_equation(primitive, params, visitor, picks, operands)[0]
         return trace.forward(primitive, operands, params)
 
-    def hidden_in(place: str) -> contextlib.AbstractContextManager[object]:
+    def hidden_in(construct: str) -> contextlib.AbstractContextManager[object]:
         # It is part of the mode, so that functions which were traced before notice.
-        left = frozenset(filter(injector.has_more, watch.keys or ()))
-        hidden, mode = watch._replace(keys=left, hidden_in=place), checkpoint_mode.value
-        watches = tuple(hidden if w == watch else w for w in mode.watches)
-        return checkpoint_mode(mode._replace(watches=watches))
+        left = frozenset(filter(injector.has_more, request.keys or ()))
+        hidden = request._replace(keys=left, hidden_in=construct)
+        mode = checkpoint_mode.value
+        requests = tuple(hidden if r == request else r for r in mode.requests)
+        return checkpoint_mode(mode._replace(requests=requests))
 
     with (
-        checkpoint_mode(outer._replace(watches=(*outer.watches, watch))),
+        checkpoint_mode(outer._replace(requests=(*outer.requests, request))),
         interpreting(handle, hidden_in),
     ):
         yield

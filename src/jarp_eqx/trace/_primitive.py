@@ -15,12 +15,12 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 from jaxtyping import Array, PyTree
 
 from jarp_eqx._core._arrays import NUMBERS, abstract, from_numpy
-from jarp_eqx._core._contexts import Params, Watch, checkpoint_mode
+from jarp_eqx._core._contexts import Params, Request, checkpoint_mode
 from jarp_eqx._core._partition import partition_with
 from jarp_eqx._internals import is_tracing, staged_for
 from jarp_eqx.trace._checkpoint import (
+    CheckpointInfo,
     Mark,
-    Site,
     out_of_reach,
     replace_if,
     unwrap_key,
@@ -29,9 +29,9 @@ from jarp_eqx.trace._checkpoint import (
 from jarp_eqx.trace._host import (
     HostCall,
     Injector,
+    handle_encounter,
     injectors,
-    settle,
-    visit,
+    report_at_once,
 )
 
 
@@ -42,12 +42,12 @@ def _effect_of(call: Callable[[], object]) -> Effect:
 
 
 # JAX's effects for printing are the ones that it allows in every transform.
-ORDERED = _effect_of(lambda: jax.debug.callback(lambda: None, ordered=True))
-UNORDERED = _effect_of(lambda: jax.debug.callback(lambda: None))
+ORDERED_EFFECT = _effect_of(lambda: jax.debug.callback(lambda: None, ordered=True))
+UNORDERED_EFFECT = _effect_of(lambda: jax.debug.callback(lambda: None))
 _IO = _effect_of(lambda: io_callback(lambda: None, None))
 
 
-class _NoBatchedBranch(type(UNORDERED)):
+class _NoBatchedBranch(type(UNORDERED_EFFECT)):
     """An effect that makes `vmap` refuse to run code for elements that skip it.
 
     `vmap` turns a `cond` into both its branches, and leaves no sign that it did. It
@@ -97,7 +97,9 @@ def _hoisting() -> list[str]:
     return list(itertools.dropwhile(lambda name: name not in _HOISTERS, names[::-1]))
 
 
-def keep_in_loops(primitive: Primitive, site_of: Callable[[Params], Site]) -> None:
+def keep_in_loops(
+    primitive: Primitive, site_of: Callable[[Params], CheckpointInfo]
+) -> None:
     """Stop JAX from running a checkpoint once, before a `scan`, and not at each step.
 
     JAX hoists what partial evaluation finds to be known, effects or not. It also
@@ -137,13 +139,13 @@ checkpoint_p = Primitive("jarp_checkpoint")
 checkpoint_p.multiple_results = True
 
 
-def _run(
+def _run_on_host(
     *arrays: np.ndarray, call: HostCall, batch: tuple[int, ...]
 ) -> list[np.ndarray]:
     replaced = np.zeros(batch, bool)
     results = [np.zeros(array.shape, array.dtype) for array in arrays if call.answers]
     for index in np.ndindex(batch):
-        replacement = visit(call, [array[index] for array in arrays])
+        replacement = handle_encounter(call, [array[index] for array in arrays])
         if replacement is not None:
             replaced[index] = True
             for result, value in zip(results, replacement, strict=True):
@@ -156,8 +158,8 @@ def _run_eagerly(
     *arrays: Array, call: HostCall, batch: tuple[int, ...]
 ) -> list[np.ndarray]:
     jax.effects_barrier()  # compiled checkpoints that came first must record first
-    results = _run(*map(np.asarray, arrays), call=call, batch=batch)
-    settle(call.slot)
+    results = _run_on_host(*map(np.asarray, arrays), call=call, batch=batch)
+    report_at_once(call.slot)
     return results
 
 
@@ -167,7 +169,9 @@ def _abstract(
 ) -> tuple[list[jax.core.ShapedArray], set[Effect]]:
     results = [jax.core.ShapedArray(batch, np.dtype(bool)), *avals]
     # JAX miscounts a batched `while_loop` whose condition has an ordered effect.
-    effects = {ORDERED, NO_BATCHED_BRANCH} if call.in_condition else {ORDERED}
+    effects = (
+        {ORDERED_EFFECT, NO_BATCHED_BRANCH} if call.in_condition else {ORDERED_EFFECT}
+    )
     return results if call.answers else [], effects
 
 
@@ -179,15 +183,17 @@ def _lower(
 ) -> Sequence[mlir.Value | Sequence[mlir.Value]]:
     results, token, _ = mlir.emit_python_callback(
         ctx,
-        lambda *arrays: tuple(_run(*arrays, call=call, batch=batch)),
-        ctx.tokens_in.get(ORDERED),
+        lambda *arrays: tuple(_run_on_host(*arrays, call=call, batch=batch)),
+        ctx.tokens_in.get(ORDERED_EFFECT),
         list(operands),
         ctx.avals_in,  # pyright: ignore[reportArgumentType]
         ctx.avals_out,
         has_side_effect=True,
         returns_token=True,
     )
-    ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({ORDERED: token})))
+    ctx.set_tokens_out(
+        ctx.tokens_in.update_tokens(mlir.TokenSet({ORDERED_EFFECT: token}))
+    )
     return results
 
 
@@ -214,7 +220,7 @@ ad.primitive_jvps[checkpoint_p] = lambda primals, _, **params: zero_tangents(
 # A solver transposes its linear operator; the transpose is no run of the checkpoint.
 ad.primitive_transposes[checkpoint_p] = lambda _, *arrays, **__: [None] * len(arrays)
 batching.fancy_primitive_batchers[checkpoint_p] = _batch
-keep_in_loops(checkpoint_p, lambda params: params["call"].site)
+keep_in_loops(checkpoint_p, lambda params: params["call"].info)
 
 
 mark_p = Primitive("jarp_mark")
@@ -222,7 +228,7 @@ mark_p.multiple_results = True
 
 
 def _is_transform(mark: Mark) -> bool:
-    return mark.watch.tool in ("capture", "patch", "grad")
+    return mark.request.tool in ("capture", "patch", "grad")
 
 
 @mark_p.def_effectful_abstract_eval
@@ -230,11 +236,11 @@ def _abstract_mark(
     *avals: jax.core.ShapedArray, mark: Mark
 ) -> tuple[Sequence[jax.core.ShapedArray], set[Effect]]:
     # With an effect, JAX neither drops a mark as dead code nor repeats it in remat.
-    return avals, {NO_BATCHED_BRANCH if _is_transform(mark) else UNORDERED}
+    return avals, {NO_BATCHED_BRANCH if _is_transform(mark) else UNORDERED_EFFECT}
 
 
 @mark_p.def_impl
-def _left_in(*arrays: Array, mark: Mark) -> Sequence[Array]:
+def _run_unvisited_mark(*arrays: Array, mark: Mark) -> Sequence[Array]:
     """`inject` leaves the marks that it has no value for. Any other was missed."""
     if _is_transform(mark):
         raise out_of_reach(mark, "fold")
@@ -243,9 +249,9 @@ def _left_in(*arrays: Array, mark: Mark) -> Sequence[Array]:
 
 def _refuse_derivative(mark: Mark) -> None:
     """A derivative is built before the edit is in place, and so would leave it out."""
-    if (tool := mark.watch.tool) in ("patch", "grad"):
+    if (tool := mark.request.tool) in ("patch", "grad"):
         raise RuntimeError(
-            f"{tool} cannot act on checkpoint {mark.site.key!r}, since the function "
+            f"{tool} cannot act on checkpoint {mark.info.key!r}, since the function "
             "differentiates through it. Put patch inside the differentiation, as in "
             "jax.grad(trace.patch(f, edits)) or trace.grad(trace.patch(f, edits)). For "
             "a gradient at the checkpoint, let the edit add an array, and "
@@ -276,38 +282,47 @@ def _batch_mark(
     return mark_p.bind(*batch_in_front(axis, arrays, dims), mark=mark), [0] * len(dims)
 
 
-mlir.register_lowering(mark_p, mlir.lower_fun(_left_in, multiple_results=True))
+mlir.register_lowering(
+    mark_p, mlir.lower_fun(_run_unvisited_mark, multiple_results=True)
+)
 ad.primitive_jvps[mark_p] = _jvp
 ad.primitive_transposes[mark_p] = _transpose
 batching.fancy_primitive_batchers[mark_p] = _batch_mark
-keep_in_loops(mark_p, lambda params: params["mark"].site)
+keep_in_loops(mark_p, lambda params: params["mark"].info)
 
 
-def _site_of(
+def _take_apart(
     value: PyTree, key: Hashable, collection: Hashable, is_traced: bool
-) -> tuple[Site, list[Array]]:
+) -> tuple[CheckpointInfo, list[Array]]:
     arrays, static = partition_with(value, (lambda _: [True]) if is_traced else None)
     arrays = [from_numpy(array, f"checkpoint {key!r}") for array in arrays]
     types = [abstract(jax.typeof(array)) for array in arrays]
-    return Site(key, collection, static, types), arrays
+    return CheckpointInfo(key, collection, static, types), arrays
 
 
-def _replace(site: Site, arrays: list[Array], answer: Sequence[Array]) -> list[Array]:
+def _use_answer(
+    info: CheckpointInfo, arrays: list[Array], answer: Sequence[Array]
+) -> list[Array]:
     """Use the replacements of an `inject` block, if it says that it has them."""
     replaced, *replacements = answer
     if not isinstance(replaced, jax.core.Tracer) and not replaced:
         return arrays
     pairs = zip(replacements, map(unwrap_key, arrays), strict=True)
     chosen = [replace_if(replaced, new, old) for new, old in pairs]
-    return list(map(wrap_key, chosen, site.types))
+    return list(map(wrap_key, chosen, info.types))
 
 
 def _call_host(
-    site: Site, arrays: list[Array], slot: int, *, answers: bool, records: bool
+    info: CheckpointInfo,
+    arrays: list[Array],
+    slot: int,
+    *,
+    answers: bool,
+    records: bool,
 ) -> list[Array]:
-    call = HostCall(site, slot, answers, records, staged_for() == "while_cond")
+    call = HostCall(info, slot, answers, records, staged_for() == "while_cond")
     answer = checkpoint_p.bind(*map(unwrap_key, arrays), call=call, batch=())
-    return _replace(site, arrays, answer) if answers else arrays
+    return _use_answer(info, arrays, answer) if answers else arrays
 
 
 def _with_injected_metadata(
@@ -317,11 +332,13 @@ def _with_injected_metadata(
     jax.effects_barrier()  # compiled checkpoints that came first go first
     for injector in blocks:
         if given := injector.peek(key, collection):
-            return given.lend_metadata(value)
+            return given.replace_metadata_of(value)
     return value
 
 
-def _leave_marks(site: Site, watches: list[Watch], arrays: list[Array]) -> list[Array]:
+def _leave_marks(
+    info: CheckpointInfo, requests: list[Request], arrays: list[Array]
+) -> list[Array]:
     """Leave a mark for each tool: first those that replace, then those that read.
 
     The innermost `inject` comes last, so that it wins. The innermost `patch` comes
@@ -329,13 +346,13 @@ def _leave_marks(site: Site, watches: list[Watch], arrays: list[Array]) -> list[
     """
 
     def marks(*tools: str) -> list[Mark]:
-        return [Mark(site, watch) for watch in watches if watch.tool in tools]
+        return [Mark(info, request) for request in requests if request.tool in tools]
 
     for mark in marks("inject"):
-        if mark.watch.hidden_in:
-            raise out_of_reach(mark, mark.watch.hidden_in)
+        if mark.request.hidden_in:
+            raise out_of_reach(mark, mark.request.hidden_in)
         answer = mark_p.bind(np.False_, *map(unwrap_key, arrays), mark=mark)
-        arrays = _replace(site, arrays, answer)
+        arrays = _use_answer(info, arrays, answer)
     for mark in marks("patch")[::-1] + marks("grad"):
         arrays = mark_p.bind(*arrays, mark=mark)
     for mark in marks("capture", "keys"):
@@ -344,28 +361,30 @@ def _leave_marks(site: Site, watches: list[Watch], arrays: list[Array]) -> list[
 
 
 def bind_checkpoint(
-    value: PyTree, key: Hashable, collection: Hashable, watches: list[Watch]
+    value: PyTree, key: Hashable, collection: Hashable, requests: list[Request]
 ) -> PyTree:
     """Run a checkpoint for the open blocks, and for the tools that asked for it."""
     slot, injects, _ = checkpoint_mode.value
-    blocks = [block for block in injectors(slot) if block.watch.wants(key, collection)]
+    blocks = [
+        block for block in injectors(slot) if block.request.wants(key, collection)
+    ]
     is_number = isinstance(value, NUMBERS)
     if blocks and not is_tracing():
         value = _with_injected_metadata(value, key, collection, blocks)
     # A number is metadata, which a program cannot hold, so a lone one is traced. But an
     # int or a bool may steer Python, and stays as it is unless it is to be replaced.
     stays = isinstance(value, int) and not (
-        blocks or any(watch.tool in ("inject", "patch") for watch in watches)
+        blocks or any(request.tool in ("inject", "patch") for request in requests)
     )
     is_number = is_number and isinstance(value, NUMBERS)
-    is_traced = is_number and bool(watches or (injects and not stays))
-    site, given = _site_of(value, key, collection, is_traced)
+    is_traced = is_number and bool(requests or (injects and not stays))
+    info, given = _take_apart(value, key, collection, is_traced)
     arrays = given
-    if watches:
+    if requests:
         if slot is not None and injects:
-            arrays = _call_host(site, arrays, slot, answers=True, records=False)
-        arrays = _leave_marks(site, watches, arrays)
+            arrays = _call_host(info, arrays, slot, answers=True, records=False)
+        arrays = _leave_marks(info, requests, arrays)
     if slot is not None:
-        answers = injects and not watches
-        arrays = _call_host(site, arrays, slot, answers=answers, records=True)
-    return value if stays or arrays is given else site.skeleton.fill(arrays)
+        answers = injects and not requests
+        arrays = _call_host(info, arrays, slot, answers=answers, records=True)
+    return value if stays or arrays is given else info.skeleton.fill(arrays)

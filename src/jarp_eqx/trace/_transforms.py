@@ -16,25 +16,24 @@ from jax.extend import core
 from jax.extend.core import Jaxpr
 from jaxtyping import Array, ArrayLike, PyTree
 
-from jarp_eqx._core._contexts import Tool, Watch
+from jarp_eqx._core._contexts import Request, Tool
 from jarp_eqx._core._metadata import fingerprint
 from jarp_eqx._text import described, short
 from jarp_eqx._transforms._errors import posing_as
 from jarp_eqx.trace._checkpoint import (
+    CheckpointInfo,
     Mark,
     Replacement,
-    Site,
     replace_if,
     require_hashable,
     wrap_key,
 )
 
+if TYPE_CHECKING:
+    from jarp_eqx.trace._evaluator import ArraysByKey, MarkedProgram
+
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-
-
-if TYPE_CHECKING:
-    from jarp_eqx.trace._evaluator import MarkedProgram, Rows
 _Arrays = Sequence[Array]
 
 
@@ -55,8 +54,8 @@ def _transform(
     def transformed(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         from jarp_eqx.trace._evaluator import MarkedProgram
 
-        watch = Watch.new(tool, collection, keys)
-        return run(MarkedProgram(functools.partial(f, *args, **kwargs), watch))
+        request = Request.new(tool, collection, keys)
+        return run(MarkedProgram(functools.partial(f, *args, **kwargs), request))
 
     return functools.update_wrapper(transformed, f, updated=())
 
@@ -142,15 +141,15 @@ def _operations(jaxpr: Jaxpr) -> Hashable:
 
 def _trace_edit(
     edit: Callable[[PyTree, Array], PyTree],
-    site: Site,
+    info: CheckpointInfo,
     avals: Sequence[jax.core.ShapedArray],
 ) -> tuple[_Edit, list[Array]]:
     """Give the edit and what it closes over, which it takes before `n` and arrays."""
 
     def on_arrays(n: Array, *arrays: Array) -> list[Array]:
-        new = Replacement(edit(site.skeleton.fill(arrays), n))
-        fitted = new.fit(site, f"patch: the result of the edit for {site.key!r}")
-        return list(map(wrap_key, fitted, site.types))
+        new = Replacement(edit(info.skeleton.fill(arrays), n))
+        fitted = new.arrays_for(info, f"patch: the result of the edit for {info.key!r}")
+        return list(map(wrap_key, fitted, info.types))
 
     types = [jax.ShapeDtypeStruct((), jnp.int32), *avals]
     names = ["n", *(f"value (its array {i})" for i in range(len(avals)))]
@@ -158,7 +157,7 @@ def _trace_edit(
         traced = jax.make_jaxpr(posing_as(edit, on_arrays, names))(*types)
     except jax.errors.JAXTypeError as error:
         error.add_note(
-            f"The edit for {site.key!r} gets a traced value and a traced `n`. Choose "
+            f"The edit for {info.key!r} gets a traced value and a traced `n`. Choose "
             "with jnp.where(n == 1, new, value), and index only JAX arrays with `n`."
         )
         raise
@@ -170,13 +169,13 @@ def _trace_edit(
     return _Edit(jax.make_jaxpr(on_all)(closed_over, *types).jaxpr), closed_over
 
 
-def _edit(
+def _apply_edit(
     edits: Mapping[Hashable, tuple[_Edit, _Arrays]],
     mark: Mark,
     arrays: _Arrays,
     row: _Arrays,
 ) -> tuple[_Arrays, _Arrays]:
-    edit, closed_over = edits[mark.site.key]
+    edit, closed_over = edits[mark.info.key]
     pairs = zip(edit(*closed_over, *row, *arrays), arrays, strict=True)
     # The old array lends only its type and its devices.
     return [replace_if(True, new, jax.lax.stop_gradient(old)) for new, old in pairs], ()
@@ -231,15 +230,17 @@ def patch(
 
     def run(traced: "MarkedProgram") -> _R:
         programs, numbers = OrderedDict(), OrderedDict()
-        for key, site in traced.sites.items():
-            programs[key] = _trace_edit(edits[key], site, traced.avals[key])
+        for key, info in traced.infos.items():
+            programs[key] = _trace_edit(edits[key], info, traced.avals[key])
             numbers[key] = [jnp.arange(traced.counts[key], dtype=jnp.int32)]
-        return traced.run(_edit, numbers, programs)[0]
+        return traced.run(_apply_edit, numbers, programs)[0]
 
     return _transform("patch", f, edits, collection, run)
 
 
-def _add(_: None, mark: Mark, arrays: _Arrays, row: _Arrays) -> tuple[_Arrays, _Arrays]:
+def _add_zeros(
+    _: None, mark: Mark, arrays: _Arrays, row: _Arrays
+) -> tuple[_Arrays, _Arrays]:
     pairs = zip(arrays, row, strict=True)
     return [x if zero.dtype == bool else x + zero for x, zero in pairs], ()
 
@@ -269,8 +270,8 @@ def grad(
     """
 
     def run(traced: "MarkedProgram") -> dict[Hashable, PyTree]:
-        def scalar(zeros: "Rows") -> ArrayLike:
-            result, _ = traced.run(_add, zeros)
+        def scalar(zeros: "ArraysByKey") -> ArrayLike:
+            result, _ = traced.run(_add_zeros, zeros)
             if not isinstance(result, float) and not (
                 eqx.is_inexact_array(result) and result.ndim == 0
             ):
