@@ -31,7 +31,7 @@ from jarp_eqx.trace._checkpoint import (
     out_of_reach,
     resharded,
 )
-from jarp_eqx.trace._primitive import mark_p
+from jarp_eqx.trace._primitive import checkpoint_p
 from jarp_eqx.tree._describe import diff
 from jarp_eqx.tree._partition import partition
 
@@ -72,7 +72,8 @@ def inner_equations(params: Params) -> list[JaxprEqn]:
 
 
 def is_mark(primitive: Primitive, params: Params, request: Request) -> bool:
-    return primitive is mark_p and params["mark"].request == request
+    action = params["action"] if primitive is checkpoint_p else None
+    return isinstance(action, Mark) and action.request == request
 
 
 def find_marks(
@@ -100,7 +101,7 @@ def count_encounters(
     found: Counter[Hashable] = Counter()
     for equation, times, construct in find_marks(equations, request):
         if not construct:
-            found[equation.params["mark"].info.key] += times
+            found[equation.params["action"].info.key] += times
     return found
 
 
@@ -161,8 +162,8 @@ def evaluate_equation(
     operands: Sequence[Array],
 ) -> Results:
     """Run a mark, or a call or `scan` that has marks inside."""
-    if primitive is mark_p:
-        mark: Mark = params["mark"]
+    if primitive is checkpoint_p:
+        mark: Mark = params["action"]
         row = [jnp.squeeze(array, 0) for array in inputs.get(mark.info.key, ())]
         results, outputs = visitor.visit(visitor.data, mark, operands, row)
         return results, ArraysByKey(
@@ -268,7 +269,7 @@ class MarkedProgram:
         self.avals: dict[Hashable, list[jax.core.ShapedArray]] = {}
         for equation, _, construct in find_marks(self._jaxpr.eqns, request):
             if construct:
-                raise out_of_reach(equation.params["mark"], construct)
+                raise out_of_reach(equation.params["action"], construct)
             self._add(equation)
         self.counts = count_encounters(self._jaxpr.eqns, request)
         if missing := (request.keys or set()) - self.counts.keys():
@@ -276,7 +277,7 @@ class MarkedProgram:
 
     def _add(self, equation: JaxprEqn) -> None:
         avals = [var.aval.update(weak_type=False) for var in equation.outvars]
-        info = equation.params["mark"].info
+        info = equation.params["action"].info
         info = dataclasses.replace(info, types=list(map(abstract, avals)))
         first = self.infos.setdefault(info.key, info)
         self.avals.setdefault(info.key, avals)
@@ -371,7 +372,7 @@ def _never_met(
     met: dict[Hashable, set[Hashable]] = {}
     jaxpr, _ = _trace_with_marks(call, everything)
     for equation, *_ in find_marks(jaxpr.eqns, everything):
-        info = equation.params["mark"].info
+        info = equation.params["action"].info
         met.setdefault(info.collection, set()).add(info.key)
     groups = [
         _listed(keys) + ("" if name is None else f" in collection={name!r}")

@@ -24,6 +24,7 @@ class HostCall(NamedTuple):
     answers: bool  # whether `inject` blocks may replace the value
     records: bool  # whether `collect` blocks get it
     in_condition: bool  # whether it is in the condition of a `while_loop`
+    batch: tuple[int, ...] = ()  # the `vmap` axes in front of each array
 
 
 class Injector:

@@ -102,7 +102,7 @@ def _encounters(
 ) -> list[tuple[Mark, str]]:
     """Each run of a mark in order, with the construct that hides it if any."""
     if is_mark(primitive, params, request):
-        return [(params["mark"], construct)]
+        return [(params["action"], construct)]
     if (times := run_count(primitive, params)) is None:
         times, construct = 1, construct or primitive.name
     inner = (

@@ -1,4 +1,13 @@
-"""A checkpoint in a program. This uses JAX's less stable interfaces."""
+"""The primitive for a checkpoint in a program. It uses JAX's less stable interfaces.
+
+It takes the arrays of a checkpoint, with the `batch` axes of its `action` in front:
+
+- With a `Mark` it is an identity, there to be found by the evaluator, which puts its
+  tool's work in its place.
+- With a `HostCall` it calls the host. JAX's own callbacks record twice under remat, or
+  cannot be batched in order. If the call `answers`, it returns whether each element is
+  replaced, and the replacements.
+"""
 
 import itertools
 import sys
@@ -15,7 +24,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 from jaxtyping import Array, PyTree
 
 from jarp_eqx._core._arrays import NUMBERS, abstract, from_numpy
-from jarp_eqx._core._contexts import Params, Request, checkpoint_mode
+from jarp_eqx._core._contexts import Request, checkpoint_mode
 from jarp_eqx._core._partition import partition_with
 from jarp_eqx._internals import is_tracing, staged_for
 from jarp_eqx.trace._checkpoint import (
@@ -65,24 +74,132 @@ class _NoBatchedBranch(type(UNORDERED_EFFECT)):
 NO_BATCHED_BRANCH = _NoBatchedBranch()
 
 
-class Axis(Protocol):
+_Action = Mark | HostCall
+
+checkpoint_p = Primitive("jarp_checkpoint")
+checkpoint_p.multiple_results = True
+
+
+def _is_for_transform(action: _Action) -> bool:
+    tools = "capture", "patch", "grad"
+    return isinstance(action, Mark) and action.request.tool in tools
+
+
+@checkpoint_p.def_effectful_abstract_eval
+def _types_and_effects(
+    *avals: jax.core.ShapedArray, action: _Action
+) -> tuple[Sequence[jax.core.ShapedArray], set[Effect]]:
+    if isinstance(action, Mark):
+        # With an effect, JAX neither drops a mark as dead code nor repeats it in remat.
+        effect = NO_BATCHED_BRANCH if _is_for_transform(action) else UNORDERED_EFFECT
+        return avals, {effect}
+    effects = {ORDERED_EFFECT}
+    if action.in_condition:
+        # JAX miscounts a batched `while_loop` whose condition has an ordered effect.
+        effects.add(NO_BATCHED_BRANCH)
+    replaced = jax.core.ShapedArray(action.batch, np.dtype(bool))
+    return [replaced, *avals] if action.answers else [], effects
+
+
+def _check_unvisited(mark: Mark) -> None:
+    """`inject` leaves the marks that it has no value for. Any other was missed."""
+    if _is_for_transform(mark):
+        raise out_of_reach(mark, "fold")
+
+
+def _run_on_host(call: HostCall, *arrays: np.ndarray) -> list[np.ndarray]:
+    replaced = np.zeros(call.batch, bool)
+    results = [np.zeros(array.shape, array.dtype) for array in arrays if call.answers]
+    for index in np.ndindex(call.batch):
+        replacement = handle_encounter(call, [array[index] for array in arrays])
+        if replacement is not None:
+            replaced[index] = True
+            for result, value in zip(results, replacement, strict=True):
+                result[index] = value
+    return [replaced, *results] if call.answers else []
+
+
+@checkpoint_p.def_impl
+def _run_eagerly(*arrays: Array, action: _Action) -> Sequence[Array | np.ndarray]:
+    if isinstance(action, Mark):
+        _check_unvisited(action)
+        return arrays
+    jax.effects_barrier()  # compiled checkpoints that came first must record first
+    results = _run_on_host(action, *map(np.asarray, arrays))
+    report_at_once(action.slot)
+    return results
+
+
+def _lowering_rule(
+    ctx: mlir.LoweringRuleContext, *operands: mlir.Value, action: _Action
+) -> Sequence[mlir.Value | Sequence[mlir.Value]]:
+    if isinstance(action, Mark):
+        _check_unvisited(action)
+        return operands
+    results, token, _ = mlir.emit_python_callback(
+        ctx,
+        lambda *arrays: tuple(_run_on_host(action, *arrays)),
+        ctx.tokens_in.get(ORDERED_EFFECT),
+        list(operands),
+        ctx.avals_in,  # pyright: ignore[reportArgumentType]
+        ctx.avals_out,
+        has_side_effect=True,
+        returns_token=True,
+    )
+    tokens = mlir.TokenSet({ORDERED_EFFECT: token})
+    ctx.set_tokens_out(ctx.tokens_in.update_tokens(tokens))
+    return results
+
+
+def _refuse_derivative(action: _Action) -> None:
+    """A derivative is built before the edit is in place, and so would leave it out."""
+    if isinstance(action, Mark) and (tool := action.request.tool) in ("patch", "grad"):
+        raise RuntimeError(
+            f"{tool} cannot act on checkpoint {action.info.key!r}, since the function "
+            "differentiates through it. Put patch inside the differentiation, as in "
+            "jax.grad(trace.patch(f, edits)) or trace.grad(trace.patch(f, edits)). For "
+            "a gradient at the checkpoint, let the edit add an array, and "
+            "differentiate with respect to that."
+        )
+
+
+def _jvp_rule(
+    primals: Sequence[Array], _: object, *, action: _Action
+) -> tuple[Sequence[Array], list[ad.Zero]]:
+    _refuse_derivative(action)
+    results = checkpoint_p.bind(*primals, action=action)
+    return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
+
+
+def _transpose_rule(_: object, *arrays: object, action: _Action) -> list[None]:
+    # A solver transposes its linear operator; that is no run of the checkpoint.
+    _refuse_derivative(action)
+    return [None] * len(arrays)
+
+
+class _Vmap(Protocol):
     """What a batching rule is told about its `vmap`. JAX does not export the class."""
 
     size: int
     explicit_mesh_axis: tuple[str, ...] | None
 
 
-def batch_in_front(
-    axis: Axis, arrays: Sequence[Array], dims: Sequence[int | None]
-) -> list[Array]:
-    return [
+def _batching_rule(
+    axis: _Vmap, arrays: Sequence[Array], dims: Sequence[int | None], *, action: _Action
+) -> tuple[Sequence[Array], Sequence[int | None]]:
+    # For a transform every `vmap` adds an axis, so that shapes do not depend on what
+    # happens to be batched. A block meets a value once if it is not batched, as a
+    # primal value is under `jacfwd`.
+    if not _is_for_transform(action) and all(dim is None for dim in dims):
+        results = checkpoint_p.bind(*arrays, action=action)
+        return results, [None] * len(results)
+    arrays = [
         batching.bdim_at_front(array, dim, axis.size, axis.explicit_mesh_axis)
         for array, dim in zip(arrays, dims, strict=True)
     ]
-
-
-def zero_tangents(results: Sequence[Array]) -> tuple[Sequence[Array], list[ad.Zero]]:
-    return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
+    action = action._replace(batch=(axis.size, *action.batch))
+    results = checkpoint_p.bind(*arrays, action=action)
+    return results, [0] * len(results)
 
 
 _PartialEvaluation = Any  # JAX does not export the class of that trace
@@ -97,198 +214,41 @@ def _hoisting() -> list[str]:
     return list(itertools.dropwhile(lambda name: name not in _HOISTERS, names[::-1]))
 
 
-def keep_in_loops(
-    primitive: Primitive, site_of: Callable[[Params], CheckpointInfo]
-) -> None:
+def _partial_eval_rule(
+    trace: _PartialEvaluation, *arrays: Array, **params: object
+) -> Sequence[Array]:
     """Stop JAX from running a checkpoint once, before a `scan`, and not at each step.
 
-    JAX hoists what partial evaluation finds to be known, effects or not. It also
-    linearizes with partial evaluation, and only the caller tells the two apart.
+    JAX hoists what partial evaluation finds to be known, effects or not.
     """
-
-    def rule(
-        trace: _PartialEvaluation, *arrays: Array, **params: object
-    ) -> Sequence[Array]:
-        if _hoisting():
-            arrays = tuple(
-                map(trace.instantiate_const, map(trace.to_jaxpr_tracer, arrays))
-            )
-        return trace.default_process_primitive(primitive, arrays, params)
-
-    def rule_in_remat(
-        _: object, unknown: Sequence[bool], staged: Sequence[bool], equation: JaxprEqn
-    ) -> tuple[JaxprEqn | None, JaxprEqn | None, list[bool], list[bool], list[Var]]:
-        flags = [any(unknown)] * len(equation.outvars)
-        if any(unknown):
-            pairs = zip(equation.invars, staged, strict=True)
-            saved = [x for x, has in pairs if isinstance(x, Var) and not has]
-            return None, equation, flags, flags, saved
-        if "remat_partial_eval" in _hoisting():  # which would drop it, if it stayed
-            raise RuntimeError(
-                f"Checkpoint {site_of(equation.params)} is the same at each step "
-                "of a scan and is inside jax.checkpoint, so under differentiation JAX "
-                "would run it only once. Move it out of the scan or of jax.checkpoint."
-            )
-        return equation, None, flags, flags, []
-
-    partial_eval.custom_partial_eval_rules[primitive] = rule
-    partial_eval.partial_eval_jaxpr_custom_rules[primitive] = rule_in_remat
+    if _hoisting():
+        arrays = tuple(map(trace.instantiate_const, map(trace.to_jaxpr_tracer, arrays)))
+    return trace.default_process_primitive(checkpoint_p, arrays, params)
 
 
-checkpoint_p = Primitive("jarp_checkpoint")
-checkpoint_p.multiple_results = True
-
-
-def _run_on_host(
-    *arrays: np.ndarray, call: HostCall, batch: tuple[int, ...]
-) -> list[np.ndarray]:
-    replaced = np.zeros(batch, bool)
-    results = [np.zeros(array.shape, array.dtype) for array in arrays if call.answers]
-    for index in np.ndindex(batch):
-        replacement = handle_encounter(call, [array[index] for array in arrays])
-        if replacement is not None:
-            replaced[index] = True
-            for result, value in zip(results, replacement, strict=True):
-                result[index] = value
-    return [replaced, *results] if call.answers else []
-
-
-@checkpoint_p.def_impl
-def _run_eagerly(
-    *arrays: Array, call: HostCall, batch: tuple[int, ...]
-) -> list[np.ndarray]:
-    jax.effects_barrier()  # compiled checkpoints that came first must record first
-    results = _run_on_host(*map(np.asarray, arrays), call=call, batch=batch)
-    report_at_once(call.slot)
-    return results
-
-
-@checkpoint_p.def_effectful_abstract_eval
-def _abstract(
-    *avals: jax.core.ShapedArray, call: HostCall, batch: tuple[int, ...]
-) -> tuple[list[jax.core.ShapedArray], set[Effect]]:
-    results = [jax.core.ShapedArray(batch, np.dtype(bool)), *avals]
-    # JAX miscounts a batched `while_loop` whose condition has an ordered effect.
-    effects = (
-        {ORDERED_EFFECT, NO_BATCHED_BRANCH} if call.in_condition else {ORDERED_EFFECT}
-    )
-    return results if call.answers else [], effects
-
-
-def _lower(
-    ctx: mlir.LoweringRuleContext,
-    *operands: mlir.Value,
-    call: HostCall,
-    batch: tuple[int, ...],
-) -> Sequence[mlir.Value | Sequence[mlir.Value]]:
-    results, token, _ = mlir.emit_python_callback(
-        ctx,
-        lambda *arrays: tuple(_run_on_host(*arrays, call=call, batch=batch)),
-        ctx.tokens_in.get(ORDERED_EFFECT),
-        list(operands),
-        ctx.avals_in,  # pyright: ignore[reportArgumentType]
-        ctx.avals_out,
-        has_side_effect=True,
-        returns_token=True,
-    )
-    ctx.set_tokens_out(
-        ctx.tokens_in.update_tokens(mlir.TokenSet({ORDERED_EFFECT: token}))
-    )
-    return results
-
-
-def _batch(
-    axis: Axis,
-    arrays: Sequence[Array],
-    dims: Sequence[int | None],
-    *,
-    call: HostCall,
-    batch: tuple[int, ...],
-) -> tuple[Sequence[Array], Sequence[int | None]]:
-    if all(dim is None for dim in dims):  # as a primal value is under `jacfwd`
-        results = checkpoint_p.bind(*arrays, call=call, batch=batch)
-        return results, [None] * len(results)
-    arrays = batch_in_front(axis, arrays, dims)
-    results = checkpoint_p.bind(*arrays, call=call, batch=(axis.size, *batch))
-    return results, [0] * len(results)
-
-
-mlir.register_lowering(checkpoint_p, _lower)
-ad.primitive_jvps[checkpoint_p] = lambda primals, _, **params: zero_tangents(
-    checkpoint_p.bind(*primals, **params)
-)
-# A solver transposes its linear operator; the transpose is no run of the checkpoint.
-ad.primitive_transposes[checkpoint_p] = lambda _, *arrays, **__: [None] * len(arrays)
-batching.fancy_primitive_batchers[checkpoint_p] = _batch
-keep_in_loops(checkpoint_p, lambda params: params["call"].info)
-
-
-mark_p = Primitive("jarp_mark")
-mark_p.multiple_results = True
-
-
-def _is_transform(mark: Mark) -> bool:
-    return mark.request.tool in ("capture", "patch", "grad")
-
-
-@mark_p.def_effectful_abstract_eval
-def _abstract_mark(
-    *avals: jax.core.ShapedArray, mark: Mark
-) -> tuple[Sequence[jax.core.ShapedArray], set[Effect]]:
-    # With an effect, JAX neither drops a mark as dead code nor repeats it in remat.
-    return avals, {NO_BATCHED_BRANCH if _is_transform(mark) else UNORDERED_EFFECT}
-
-
-@mark_p.def_impl
-def _run_unvisited_mark(*arrays: Array, mark: Mark) -> Sequence[Array]:
-    """`inject` leaves the marks that it has no value for. Any other was missed."""
-    if _is_transform(mark):
-        raise out_of_reach(mark, "fold")
-    return arrays
-
-
-def _refuse_derivative(mark: Mark) -> None:
-    """A derivative is built before the edit is in place, and so would leave it out."""
-    if (tool := mark.request.tool) in ("patch", "grad"):
+def _remat_rule(
+    _: object, unknown: Sequence[bool], staged: Sequence[bool], equation: JaxprEqn
+) -> tuple[JaxprEqn | None, JaxprEqn | None, list[bool], list[bool], list[Var]]:
+    flags = [any(unknown)] * len(equation.outvars)
+    if any(unknown):
+        pairs = zip(equation.invars, staged, strict=True)
+        saved = [x for x, has in pairs if isinstance(x, Var) and not has]
+        return None, equation, flags, flags, saved
+    if "remat_partial_eval" in _hoisting():  # which would drop it, if it stayed
         raise RuntimeError(
-            f"{tool} cannot act on checkpoint {mark.info.key!r}, since the function "
-            "differentiates through it. Put patch inside the differentiation, as in "
-            "jax.grad(trace.patch(f, edits)) or trace.grad(trace.patch(f, edits)). For "
-            "a gradient at the checkpoint, let the edit add an array, and "
-            "differentiate with respect to that."
+            f"Checkpoint {equation.params['action'].info} is the same at each step "
+            "of a scan and is inside jax.checkpoint, so under differentiation JAX "
+            "would run it only once. Move it out of the scan or of jax.checkpoint."
         )
+    return equation, None, flags, flags, []
 
 
-def _jvp(
-    primals: Sequence[Array], _: object, *, mark: Mark
-) -> tuple[Sequence[Array], list[ad.Zero]]:
-    _refuse_derivative(mark)
-    return zero_tangents(mark_p.bind(*primals, mark=mark))
-
-
-def _transpose(_: object, *arrays: object, mark: Mark) -> list[None]:
-    _refuse_derivative(mark)
-    return [None] * len(arrays)
-
-
-def _batch_mark(
-    axis: Axis, arrays: Sequence[Array], dims: Sequence[int | None], *, mark: Mark
-) -> tuple[Sequence[Array], Sequence[int | None]]:
-    # For a transform every `vmap` adds an axis, so that shapes do not depend on what
-    # happens to be batched. `inject` counts encounters as the host does.
-    if not _is_transform(mark) and all(dim is None for dim in dims):
-        return mark_p.bind(*arrays, mark=mark), dims
-    mark = mark._replace(batch=(axis.size, *mark.batch))
-    return mark_p.bind(*batch_in_front(axis, arrays, dims), mark=mark), [0] * len(dims)
-
-
-mlir.register_lowering(
-    mark_p, mlir.lower_fun(_run_unvisited_mark, multiple_results=True)
-)
-ad.primitive_jvps[mark_p] = _jvp
-ad.primitive_transposes[mark_p] = _transpose
-batching.fancy_primitive_batchers[mark_p] = _batch_mark
-keep_in_loops(mark_p, lambda params: params["mark"].info)
+mlir.register_lowering(checkpoint_p, _lowering_rule)
+ad.primitive_jvps[checkpoint_p] = _jvp_rule
+ad.primitive_transposes[checkpoint_p] = _transpose_rule
+batching.fancy_primitive_batchers[checkpoint_p] = _batching_rule
+partial_eval.custom_partial_eval_rules[checkpoint_p] = _partial_eval_rule
+partial_eval.partial_eval_jaxpr_custom_rules[checkpoint_p] = _remat_rule
 
 
 def _take_apart(
@@ -321,7 +281,7 @@ def _call_host(
     records: bool,
 ) -> list[Array]:
     call = HostCall(info, slot, answers, records, staged_for() == "while_cond")
-    answer = checkpoint_p.bind(*map(unwrap_key, arrays), call=call, batch=())
+    answer = checkpoint_p.bind(*map(unwrap_key, arrays), action=call)
     return _use_answer(info, arrays, answer) if answers else arrays
 
 
@@ -351,12 +311,12 @@ def _leave_marks(
     for mark in marks("inject"):
         if mark.request.hidden_in:
             raise out_of_reach(mark, mark.request.hidden_in)
-        answer = mark_p.bind(np.False_, *map(unwrap_key, arrays), mark=mark)
+        answer = checkpoint_p.bind(np.False_, *map(unwrap_key, arrays), action=mark)
         arrays = _use_answer(info, arrays, answer)
     for mark in marks("patch")[::-1] + marks("grad"):
-        arrays = mark_p.bind(*arrays, mark=mark)
+        arrays = checkpoint_p.bind(*arrays, action=mark)
     for mark in marks("capture", "keys"):
-        mark_p.bind(*arrays, mark=mark)
+        checkpoint_p.bind(*arrays, action=mark)
     return arrays
 
 
