@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import re
+import sys
 
 import equinox as eqx
 import jax
@@ -27,6 +28,7 @@ def first_use():
 def test_no_other_file_reads_frames_or_private_state():
     fragile = (
         r"_getframe|currentframe|walk_stack|f_back|f_locals|co_qualname|_cached|_trace"
+        r"|co_name|name_stack|traced_for|requires_low"
     )
     found = {
         path.name
@@ -34,7 +36,7 @@ def test_no_other_file_reads_frames_or_private_state():
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Attribute) and re.fullmatch(fragile, node.attr)
     }
-    assert found == {"_internals.py", "_primitive.py"}
+    assert found == {"_internals.py"}
 
 
 def test_cpython_renames_the_function_that_writes_dataclass_methods():
@@ -95,6 +97,64 @@ def test_jax_hides_the_enclosing_traces(monkeypatch):
     monkeypatch.setattr(_internals, "_active_traces", innermost)
     with pytest.warns(RuntimeWarning, match="version of JAX"):
         jarp.cond(True, jnp.sin, jnp.cos, 1.0)
+
+
+def collect_one():
+    with jarp.trace.collect() as got:
+        jarp.trace.checkpoint(jnp.ones(()), key="h")
+    return got
+
+
+@pytest.fixture
+def rename(monkeypatch):
+    """Give one of JAX's functions another name on the stack, if this JAX has it."""
+
+    def rename(name):
+        modules = [m for n, m in list(sys.modules.items()) if n.startswith("jax.")]
+        for function in {vars(module).get(name) for module in modules} - {None}:
+            code = function.__code__.replace(co_name="renamed", co_qualname="renamed")
+            monkeypatch.setattr(function, "__code__", code)
+
+    return rename
+
+
+@pytest.mark.parametrize("name", [*sorted(_internals._HOISTERS), "remat_partial_eval"])
+def test_jax_renames_a_function_that_hoists_from_a_scan(rename, name):
+    rename(name)
+    if jax.__version_info__ < (0, 12, 2):  # later ones hoist nothing
+        with pytest.warns(RuntimeWarning, match="version of JAX.*met too seldom"):
+            collect_one()
+        return
+
+    @jax.grad
+    @jax.checkpoint
+    def f(w):
+        step = lambda c, _: (c * jarp.trace.checkpoint(w, key="h"), None)  # noqa: E731
+        return jax.lax.scan(step, w, length=3)[0]
+
+    assert jarp.trace.capture(f)(2.0)[1]["h"].tolist() == [2, 2, 2]
+
+
+def test_jax_batches_a_branch_despite_our_effect(monkeypatch):
+    from jarp_eqx.trace import _primitive
+
+    monkeypatch.setattr(_primitive, "NO_BATCHED_BRANCH", _primitive.UNORDERED_EFFECT)
+    with pytest.warns(RuntimeWarning, match="version of JAX.*too often"):
+        assert collect_one() == {"h": [1]}
+
+
+@pytest.mark.parametrize("label", [None, "loop"])
+def test_jax_labels_a_loop_condition_as_its_body(monkeypatch, label):
+    monkeypatch.setattr(_internals, "staged_for", lambda: label)
+    with pytest.warns(RuntimeWarning, match="batched while_loop miscount"):
+        assert not _internals.is_in_while_condition()
+
+
+def test_jax_copies_the_names_of_scopes(monkeypatch):
+    original = jax.named_scope
+    monkeypatch.setattr(jax, "named_scope", lambda name: original("".join(name)))
+    with pytest.warns(RuntimeWarning, match="tagged may find no tags"):
+        list(jarp.trace.tagged(jax.make_jaxpr(jnp.sin)(1.0)))
 
 
 def test_equinox_looks_for_flags_in_another_way(monkeypatch):

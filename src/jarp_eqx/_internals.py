@@ -7,17 +7,26 @@ what forces the bet, and what happens if a release loses it. None runs at import
 import dataclasses
 import functools
 import inspect
+import itertools
 import re
 import sys
+import traceback
 import types
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NoReturn
 
 import equinox as eqx
 import jax
 import jax.core
-from jax.extend.core import Primitive, find_top_trace
+from jax.extend.core import (
+    Effect,
+    Jaxpr,
+    JaxprEqn,
+    Primitive,
+    find_top_trace,
+    jaxprs_in_params,
+)
 
 
 def _warn_of_change(library: str, consequence: str) -> None:
@@ -187,6 +196,51 @@ def staged_for() -> str | None:
     return None
 
 
+@functools.cache
+def _label_of_conditions() -> str | None:
+    seen: dict[str, str | None] = {}
+
+    def note(part: str, x: bool) -> bool:
+        seen[part] = staged_for()
+        return x
+
+    parts = functools.partial(note, "condition"), functools.partial(note, "body")
+    with jax.core.eval_context(), jax.disable_jit(False):
+        jax.make_jaxpr(lambda x: jax.lax.while_loop(*parts, x))(False)
+    if seen["condition"] == seen["body"]:
+        _warn_of_change("JAX", "a checkpoint may make a batched while_loop miscount")
+        return None
+    return seen["condition"]
+
+
+def is_in_while_condition() -> bool:
+    """Whether the program that is being written is the condition of a `while_loop`.
+
+    Only JAX's label for its error messages tells, so we learn it from a loop of our
+    own. If that stops telling the condition from the body, the first use warns.
+    """
+    label = _label_of_conditions()
+    return label is not None and staged_for() == label
+
+
+def trace_methods() -> dict[str, str]:
+    """The methods that JAX calls on a trace, each with the construct that it is for.
+
+    They differ between versions. One that is named otherwise raises when it is called.
+    """
+    prefixes = "process_", "stage_", "cur_"
+    names = (name for name in vars(jax.core.Trace) if name.startswith(prefixes))
+    return {name: name.removeprefix("process_") for name in names}
+
+
+def copy_trace_settings(trace: jax.core.Trace, source: jax.core.Trace) -> None:
+    """Make JAX expand for `trace` the operations that it expands for `source`.
+
+    A new trace has no argument for that. Without the attribute, this raises.
+    """
+    trace.requires_low = source.requires_low
+
+
 def is_of_current_trace(value: object) -> bool:
     """Whether `value` is a tracer of the innermost transform.
 
@@ -230,6 +284,171 @@ def ask_predicate(predicate: Callable[[Any], object], leaf: Any) -> bool:
         ):
             raise
     return bool(predicate(_TracerWithHook(leaf)))
+
+
+# JAX's programs, as the trace tools read and write them
+
+
+def donates(params: Mapping[str, Any]) -> bool:
+    """Whether a call gives up an operand's buffer, which only a parameter shows.
+
+    If it is renamed, `memoize` may merge a call that JAX would refuse to repeat.
+    """
+    return any(params.get("donated_invars", ()))
+
+
+def _scope_names(equation: JaxprEqn) -> list[str]:
+    return [scope.name for scope in equation.source_info.name_stack.stack]
+
+
+@functools.cache
+def _check_scope_names() -> None:
+    name = type("Name", (str,), {})("probe")
+    with jax.core.eval_context():
+        traced = jax.make_jaxpr(jax.named_scope(name)(lambda x: jax.lax.neg(x)))(0.0)
+    if not any(found is name for found in _scope_names(traced.eqns[0])):
+        _warn_of_change("JAX", "trace.tagged may find no tags")
+
+
+def scope_names(equation: JaxprEqn) -> list[str]:
+    """The very objects that the `jax.named_scope`s around an equation were given.
+
+    JAX shows them only as one text. If it stops keeping them, the first use warns.
+    """
+    _check_scope_names()
+    return _scope_names(equation)
+
+
+_CONSTRUCTS = {
+    "cond": "`cond` or `switch`",
+    "while": "`while_loop`, or a `fori_loop` with traced bounds",
+    "custom_jvp_call": "`custom_jvp_call`, a function with a custom derivative",
+    "custom_vjp_call": "`custom_vjp_call`, a function with a custom derivative",
+}
+
+
+def construct_text(name: str) -> str:
+    """What a user wrote to get this primitive. A new name is shown as it is."""
+    return _CONSTRUCTS.get(name, f"`{name}`")
+
+
+def checkpoint_effects() -> tuple[Effect, Effect, Effect]:
+    """An ordered effect, an unordered one, and one that a batched branch refuses.
+
+    Only JAX's own effects are allowed in every transform, and it exports none, so we
+    take those of its callbacks. `check_checkpoints` tests that they still serve.
+    """
+    from jax.experimental import io_callback
+
+    def effect_of(call: Callable[..., object], *args: None, ordered: bool) -> Effect:
+        with jax.core.eval_context():
+            traced = jax.make_jaxpr(lambda: call(lambda: None, *args, ordered=ordered))
+            (effect,) = traced().effects
+        return effect
+
+    unordered = effect_of(jax.debug.callback, ordered=False)
+    io = effect_of(io_callback, None, ordered=False)
+
+    class NoBatchedBranch(type(unordered)):
+        """An effect that makes `vmap` refuse to run code for elements that skip it.
+
+        `vmap` turns a `cond` into both its branches, and leaves no sign that it did.
+        It refuses if a branch has the IO effect, but remat refuses that one too. The
+        first test is by equality and the second by type, so this passes for IO only
+        in `vmap`.
+        """
+
+        def __eq__(self, other: object) -> bool:
+            return other is self or other is io
+
+        def __hash__(self) -> int:
+            return hash(io)
+
+    return effect_of(jax.debug.callback, ordered=True), unordered, NoBatchedBranch()
+
+
+_REFUSALS = {
+    "devices": r".*more than 1 device.*OrderedDebug",
+    "while_loop": r"Unordered IO effects not supported in while_loop",
+    "cond": r".*IO effects? not supported in .*cond",
+}
+
+
+def refused_by(error: Exception) -> str | None:
+    """What made JAX refuse a checkpoint's effect, if that is what an error is about.
+
+    Only its words tell. If they change, the user gets JAX's error in place of ours.
+    """
+    text = str(error)
+    return next((k for k, words in _REFUSALS.items() if re.match(words, text)), None)
+
+
+# Where a derivative of `scan` moves the work that is the same at each step out of it.
+_HOISTERS = {"_scan_known_hoisting", "_scan_partial_eval_custom"}
+
+
+def _running_functions() -> list[str]:
+    """The names of the functions on the stack, outermost first."""
+    frames = traceback.walk_stack(sys._getframe())
+    return [frame.f_code.co_name for frame, _ in frames][::-1]
+
+
+def is_hoisting() -> bool:
+    """Whether JAX is looking for work to move out of a `scan`.
+
+    It also linearizes with partial evaluation, and only the caller tells the two
+    apart. If the caller is renamed, `check_checkpoints` warns.
+    """
+    return not _HOISTERS.isdisjoint(_running_functions())
+
+
+def is_hoisting_from_remat() -> bool:
+    """Whether that search has gone into a `jax.checkpoint`. It is the same bet."""
+    inside = itertools.dropwhile(lambda n: n not in _HOISTERS, _running_functions())
+    return "remat_partial_eval" in inside
+
+
+def _count_runs(jaxpr: Jaxpr, primitive: Primitive) -> int:
+    count = 0
+    for equation in jaxpr.eqns:
+        inner = (_count_runs(j, primitive) for j in jaxprs_in_params(equation.params))
+        count += equation.params.get("length", 1) * sum(inner)
+        count += equation.primitive is primitive
+    return count
+
+
+@functools.cache
+def check_checkpoints(primitive: Primitive, bind: Callable[[Any], Any]) -> None:
+    """Warn unless JAX runs `primitive` as often as `bind`, an identity, is called.
+
+    Each program that rests on a bet must keep its three runs, or be refused.
+    """
+    remat = jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
+    mark = functools.partial(bind)  # a new function, which is in none of JAX's caches
+
+    def loop(factor: Callable[[], jax.Array], x: jax.Array) -> jax.Array:
+        return jax.lax.scan(lambda c, _: (c * factor(), None), x, length=3)[0]
+
+    def invariant(x: jax.Array) -> jax.Array:
+        return loop(lambda: mark(x), x)
+
+    def constant_in_remat(x: jax.Array) -> jax.Array:
+        return loop(lambda: remat(mark)(1.0), x)
+
+    def batched_branch(x: jax.Array) -> jax.Array:
+        branch = jax.vmap(lambda x: jax.lax.cond(x > 0, mark, lambda x: x, x))
+        return branch(jax.lax.broadcast(x, (1,)))
+
+    loops = map(jax.value_and_grad, (invariant, remat(invariant), constant_in_remat))
+    for program in (*loops, batched_branch):
+        try:
+            with jax.core.eval_context(), jax.disable_jit(False):
+                traced = jax.make_jaxpr(program)(1.0)
+        except Exception:  # the user's program would be refused too
+            continue
+        if _count_runs(traced.jaxpr, primitive) != 3:
+            _warn_of_change("JAX", "a checkpoint may be met too seldom or too often")
+            return
 
 
 # Equinox

@@ -106,6 +106,17 @@ class TestMemoize:
             assert_same(jit(memoized(f))(X), (X + 2, X))
         assert [len(seen), len(got["outer"]), len(got["inner"])] == [2, 2, 2]
 
+    @pytest.mark.parametrize(
+        ("make", "name"),
+        [
+            (jnp.copy, "copy"),
+            (lambda x: jax.lax.rng_uniform(0.0, 1.0, ()), "rng_uniform"),
+            (lambda x: jax.lax.empty((), bool), "empty"),
+        ],
+    )
+    def test_calls_that_give_something_new_are_never_merged(self, make, name):
+        assert primitives(memoized(lambda x: (make(x), make(x))), X) == [name] * 2
+
     def test_donated_results_and_changed_numpy_operands_are_recomputed(self):
         source = np.ones(2, "f4")
         with trace.memoize():

@@ -28,6 +28,7 @@ from jarp_eqx._core._metadata import is_hashable
 from jarp_eqx._core._partition import Static, key_paths, partition_with
 from jarp_eqx._core._paths import leaf_paths, path_text, shown
 from jarp_eqx._core._skeleton import Skeleton
+from jarp_eqx._internals import construct_text
 from jarp_eqx._text import described
 from jarp_eqx.tree._partition import partition
 
@@ -100,17 +101,9 @@ class Mark(NamedTuple):
         return f"{self.request.tool} {self.info}"
 
 
-_CONSTRUCTS = {
-    "cond": "`cond` or `switch`",
-    "while": "`while_loop`, or a `fori_loop` with traced bounds",
-    "custom_jvp_call": "`custom_jvp_call`, a function with a custom derivative",
-    "custom_vjp_call": "`custom_vjp_call`, a function with a custom derivative",
-}
-
-
 def out_of_reach(mark: Mark, construct: str) -> RuntimeError:
     """The error for a mark in a construct whose runs the evaluator cannot count."""
-    construct = _CONSTRUCTS.get(construct, f"`{construct}`")
+    construct = construct_text(construct)
     key, tool = mark.info.key, mark.request.tool
     if tool == "inject":
         return RuntimeError(

@@ -7,7 +7,6 @@ runs, so a `scan` stays a `scan`, with those rows among its `xs` and `ys`.
 
 import dataclasses
 import functools
-import re
 import weakref
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -17,13 +16,21 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params, unmapped_aval
+from jax.extend.core import (
+    Jaxpr,
+    JaxprEqn,
+    Primitive,
+    jaxprs_in_params,
+    primitives,
+    unmapped_aval,
+)
 from jax.interpreters import ad
 from jaxtyping import Array, PyTree
 
 from jarp_eqx._core._arrays import abstract
 from jarp_eqx._core._contexts import Params, Request, checkpoint_mode
 from jarp_eqx._core._skeleton import Skeleton
+from jarp_eqx._internals import refused_by
 from jarp_eqx.trace._checkpoint import (
     REACH_ADVICE,
     CheckpointInfo,
@@ -46,8 +53,13 @@ Visit = Callable[
     tuple[Sequence[Array], Sequence[Array]],
 ]
 
-# The calls whose bodies run once, whatever their names in this version of JAX.
-_CALLS = {"jit", "remat2", "closed_call", "call", "eval_jaxpr"}
+# The calls whose bodies run once.
+_CALLS = {
+    primitives.jit_p,
+    primitives.remat_p,
+    primitives.call_p,
+    primitives.closed_call_p,
+}
 
 
 @jax.tree_util.register_dataclass
@@ -62,9 +74,9 @@ class Visitor:
 
 def run_count(primitive: Primitive, params: Params) -> int | None:
     """How often a primitive runs the program inside it, if that is known."""
-    if primitive.name == "scan":
+    if primitive is primitives.scan_p:
         return params["length"]
-    return 1 if primitive.name in _CALLS else None
+    return 1 if primitive in _CALLS else None
 
 
 def inner_equations(params: Params) -> list[JaxprEqn]:
@@ -171,20 +183,20 @@ def evaluate_equation(
         )
     (name,) = {"jaxpr", "call_jaxpr"} & params.keys()
     jaxpr = params[name]
-    if primitive.name == "scan":
+    if primitive is primitives.scan_p:
         outer, _ = primitive.abstract_eval(*map(jax.typeof, operands), **params)
         # What is stacked has one more axis outside the body than in it.
         pairs = zip(outer, jaxpr.out_avals, strict=True)
         num_carry = sum(a.ndim == b.ndim for a, b in pairs)
         settings = num_carry, params["length"], params["reverse"], params["unroll"]
         call = jax.jit(_cached_function(_evaluate_scan, jaxpr, *settings))
-    elif primitive.name == "jit":
+    elif primitive is primitives.jit_p:
         call = jax.jit(
             _cached_function(evaluate, jaxpr),
             in_shardings=(None, None, _shardings(params["in_shardings"])),
             out_shardings=(_shardings(params["out_shardings"]), None),
         )
-    elif primitive.name == "remat2":
+    elif primitive is primitives.remat_p:
         call = jax.checkpoint(  # pyright: ignore[reportPrivateImportUsage]
             _cached_function(evaluate, jaxpr),
             policy=params["policy"],
@@ -347,16 +359,13 @@ def _trace_with_marks(
         )
         raise
     except Exception as error:
-        # That is how JAX refuses to batch a mark's effect.
-        found = re.match(
-            r".*IO effects? not supported in .*(cond|while_loop)", str(error)
-        )
-        if found is None or request.tool == "keys":
+        construct = refused_by(error)
+        if construct not in ("cond", "while_loop") or request.tool == "keys":
             raise
         which = "" if request.keys is None else f" ({_listed(request.keys)})"
         raise RuntimeError(
             f"{request.tool} cannot reach a checkpoint{which} that is inside "
-            f"`{found[1]}` under vmap. {REACH_ADVICE}"
+            f"`{construct}` under vmap. {REACH_ADVICE}"
         ) from error
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import re
 import threading
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -13,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, PyTree
 
 from jarp_eqx._core._contexts import Request, checkpoint_mode, is_in
+from jarp_eqx._internals import refused_by
 from jarp_eqx.trace._checkpoint import CheckpointInfo, Replacement, wrap_key
 
 
@@ -119,12 +119,12 @@ _slots: dict[int, list[Collector | Injector]] = {}
 _slots_lock = threading.Lock()
 
 # JAX's refusals of a checkpoint's effects, and what they mean.
-_REFUSALS = {
-    r".*more than 1 device.*OrderedDebug": (
+_EXPLANATIONS: dict[str | None, str] = {
+    "devices": (
         "collect and inject call the host in order, which JAX cannot do from a program "
         "on several devices. Use trace.capture or trace.patch, which keep shardings."
     ),
-    r"Unordered IO effects not supported in while_loop": (
+    "while_loop": (
         "A batched jax.lax.while_loop cannot call the host from its condition, as a "
         "checkpoint there does inside collect or inject. Use jarp.while_loop, or move "
         "the checkpoint into the body."
@@ -149,9 +149,8 @@ def listening(listener: Collector | Injector) -> Iterator[None]:
         with checkpoint_mode(outer._replace(slot=slot, injects=injects)):
             yield
     except Exception as error:
-        for pattern, message in _REFUSALS.items():
-            if re.match(pattern, str(error)):
-                raise ValueError(message) from error
+        if message := _EXPLANATIONS.get(refused_by(error)):
+            raise ValueError(message) from error
         raise
     finally:
         try:

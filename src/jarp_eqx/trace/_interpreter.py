@@ -18,7 +18,7 @@ from jaxtyping import Array, PyTree
 
 from jarp_eqx._core._arrays import stack_arrays
 from jarp_eqx._core._contexts import Params, Request, checkpoint_mode
-from jarp_eqx._internals import current_trace
+from jarp_eqx._internals import copy_trace_settings, current_trace, trace_methods
 from jarp_eqx.trace._checkpoint import Mark, out_of_reach
 from jarp_eqx.trace._evaluator import (
     ArraysByKey,
@@ -45,7 +45,7 @@ class Interpreter(jax.core.Trace):
     def __init__(self, handler: Handler, around_hidden: AroundHidden) -> None:
         super().__init__()
         self.parent_trace = current_trace()
-        self.requires_low = self.parent_trace.requires_low
+        copy_trace_settings(self, self.parent_trace)
         self._handler, self.around_hidden = handler, around_hidden
 
     def __getattr__(self, name: str) -> object:
@@ -69,20 +69,18 @@ class Interpreter(jax.core.Trace):
             return fun.call_wrapped(*tracers)
 
 
-def _forwarder(name: str) -> Callable[..., object]:
+def _forwarder(name: str, construct: str) -> Callable[..., object]:
     def forward(self: Interpreter, *args: object, **kwargs: object) -> object:
-        with self.around_hidden(name.removeprefix("process_")):
+        with self.around_hidden(construct):
             return getattr(self.parent_trace, name)(*args, **kwargs)
 
     return forward
 
 
 # Which other methods a trace has differs between versions of JAX.
-for _name in vars(jax.core.Trace):
-    if _name.startswith(("process_", "stage_", "cur_")) and _name not in vars(
-        Interpreter
-    ):
-        setattr(Interpreter, _name, _forwarder(_name))
+for _name, _construct in trace_methods().items():
+    if _name not in vars(Interpreter):
+        setattr(Interpreter, _name, _forwarder(_name, _construct))
 
 
 @contextlib.contextmanager

@@ -9,16 +9,12 @@ It takes the arrays of a checkpoint, with the `batch` axes of its `action` in fr
   replaced, and the replacements.
 """
 
-import itertools
-import sys
-import traceback
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Protocol
 
 import jax
 import jax.core
 import numpy as np
-from jax.experimental import io_callback
 from jax.extend.core import Effect, JaxprEqn, Primitive, Var
 from jax.interpreters import ad, batching, mlir, partial_eval
 from jaxtyping import Array, PyTree
@@ -26,7 +22,14 @@ from jaxtyping import Array, PyTree
 from jarp_eqx._core._arrays import NUMBERS, abstract, from_numpy
 from jarp_eqx._core._contexts import Request, checkpoint_mode
 from jarp_eqx._core._partition import partition_with
-from jarp_eqx._internals import is_tracing, staged_for
+from jarp_eqx._internals import (
+    check_checkpoints,
+    checkpoint_effects,
+    is_hoisting,
+    is_hoisting_from_remat,
+    is_in_while_condition,
+    is_tracing,
+)
 from jarp_eqx.trace._checkpoint import (
     CheckpointInfo,
     Mark,
@@ -43,36 +46,7 @@ from jarp_eqx.trace._host import (
     report_at_once,
 )
 
-
-def _effect_of(call: Callable[[], object]) -> Effect:
-    with jax.core.eval_context():
-        (effect,) = jax.make_jaxpr(call)().effects
-    return effect
-
-
-# JAX's effects for printing are the ones that it allows in every transform.
-ORDERED_EFFECT = _effect_of(lambda: jax.debug.callback(lambda: None, ordered=True))
-UNORDERED_EFFECT = _effect_of(lambda: jax.debug.callback(lambda: None))
-_IO = _effect_of(lambda: io_callback(lambda: None, None))
-
-
-class _NoBatchedBranch(type(UNORDERED_EFFECT)):
-    """An effect that makes `vmap` refuse to run code for elements that skip it.
-
-    `vmap` turns a `cond` into both its branches, and leaves no sign that it did. It
-    refuses if a branch has the IO effect, but remat refuses that one too. The first
-    test is by equality and the second by type, so this passes for IO only in `vmap`.
-    """
-
-    def __eq__(self, other: object) -> bool:
-        return other is self or other is _IO
-
-    def __hash__(self) -> int:
-        return hash(_IO)
-
-
-NO_BATCHED_BRANCH = _NoBatchedBranch()
-
+ORDERED_EFFECT, UNORDERED_EFFECT, NO_BATCHED_BRANCH = checkpoint_effects()
 
 _Action = Mark | HostCall
 
@@ -204,15 +178,6 @@ def _batching_rule(
 
 _PartialEvaluation = Any  # JAX does not export the class of that trace
 
-# Where a derivative of `scan` moves the work that is the same at each step out of it.
-_HOISTERS = {"_scan_known_hoisting", "_scan_partial_eval_custom"}
-
-
-def _hoisting() -> list[str]:
-    """The functions that JAX has entered since it began to hoist, if it has."""
-    names = [frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe())]
-    return list(itertools.dropwhile(lambda name: name not in _HOISTERS, names[::-1]))
-
 
 def _partial_eval_rule(
     trace: _PartialEvaluation, *arrays: Array, **params: object
@@ -221,7 +186,7 @@ def _partial_eval_rule(
 
     JAX hoists what partial evaluation finds to be known, effects or not.
     """
-    if _hoisting():
+    if is_hoisting():
         arrays = tuple(map(trace.instantiate_const, map(trace.to_jaxpr_tracer, arrays)))
     return trace.default_process_primitive(checkpoint_p, arrays, params)
 
@@ -234,7 +199,7 @@ def _remat_rule(
         pairs = zip(equation.invars, staged, strict=True)
         saved = [x for x, has in pairs if isinstance(x, Var) and not has]
         return None, equation, flags, flags, saved
-    if "remat_partial_eval" in _hoisting():  # which would drop it, if it stayed
+    if is_hoisting_from_remat():  # which would drop it, if it stayed
         raise RuntimeError(
             f"Checkpoint {equation.params['action'].info} is the same at each step "
             "of a scan and is inside jax.checkpoint, so under differentiation JAX "
@@ -280,7 +245,7 @@ def _call_host(
     answers: bool,
     records: bool,
 ) -> list[Array]:
-    call = HostCall(info, slot, answers, records, staged_for() == "while_cond")
+    call = HostCall(info, slot, answers, records, is_in_while_condition())
     answer = checkpoint_p.bind(*map(unwrap_key, arrays), action=call)
     return _use_answer(info, arrays, answer) if answers else arrays
 
@@ -320,10 +285,18 @@ def _leave_marks(
     return arrays
 
 
+def _trial_mark(array: Array) -> Array:
+    """A checkpoint that `capture` wants, for the check on first use."""
+    info, arrays = _take_apart(array, "trial", None, is_traced=False)
+    checkpoint_p.bind(*arrays, action=Mark(info, Request("capture", None, None, 0)))
+    return array
+
+
 def bind_checkpoint(
     value: PyTree, key: Hashable, collection: Hashable, requests: list[Request]
 ) -> PyTree:
     """Run a checkpoint for the open blocks, and for the tools that asked for it."""
+    check_checkpoints(checkpoint_p, _trial_mark)
     slot, injects, _ = checkpoint_mode.value
     blocks = [
         block for block in injectors(slot) if block.request.wants(key, collection)

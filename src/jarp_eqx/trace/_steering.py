@@ -1,6 +1,7 @@
 """The blocks that steer a trace: `fold`, `memoize`, `tag` and `override`."""
 
 import contextlib
+import functools
 import hashlib
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -9,14 +10,14 @@ from typing import Any
 import jax
 import jax.core
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params, primitives
 from jaxtyping import Array, PyTree
 
 from jarp_eqx._core._arrays import is_deleted, is_numeric
 from jarp_eqx._core._contexts import Params, overrides
 from jarp_eqx._core._metadata import fingerprint, is_hashable
 from jarp_eqx._core._skeleton import split
-from jarp_eqx._internals import is_tracing
+from jarp_eqx._internals import donates, is_tracing, scope_names
 from jarp_eqx._text import array_type, described, short
 from jarp_eqx._transforms._composite import Override, check_name
 from jarp_eqx._transforms._program import find_program
@@ -55,8 +56,12 @@ def fold() -> Iterator[None]:
         ) from error
 
 
-# They have no effect to show for it, yet each call gives something new.
-_NEVER_MERGED = {"copy", "rng_uniform", "empty", "empty2", "empty_ref", "new_ref"}
+@functools.cache
+def _never_merged() -> set[Primitive]:
+    """They have no effect to show for it, yet each call gives something new."""
+    with jax.core.eval_context():
+        empty = jax.make_jaxpr(lambda: jax.lax.empty((), bool))().eqns[0].primitive
+    return {primitives.copy_p, primitives.rng_uniform_p, empty}
 
 
 def _operand_key(operand: object) -> Hashable | None:
@@ -70,7 +75,7 @@ def _operand_key(operand: object) -> Hashable | None:
 
 
 def _is_pure(primitive: Primitive, operands: Sequence[Array], params: Params) -> bool:
-    if primitive.name in _NEVER_MERGED or any(params.get("donated_invars", ())):
+    if primitive in _never_merged() or donates(params):
         return False
     avals = list(map(jax.typeof, operands))
     try:
@@ -78,6 +83,7 @@ def _is_pure(primitive: Primitive, operands: Sequence[Array], params: Params) ->
     except Exception:  # binding it will report the error, if there is one
         return False
     avals += results if primitive.multiple_results else [results]
+    # A ref has another type, and each new one is a place of its own.
     return not effects and all(isinstance(a, jax.core.ShapedArray) for a in avals)
 
 
@@ -167,7 +173,7 @@ def _tagged(
     jaxpr: Jaxpr, outer: frozenset[Hashable]
 ) -> Iterator[tuple[JaxprEqn, frozenset[Hashable]]]:
     for equation in jaxpr.eqns:
-        names = (scope.name for scope in equation.source_info.name_stack.stack)
+        names = scope_names(equation)
         tags = outer.union(name.tag for name in names if isinstance(name, _ScopeName))
         yield equation, tags
         for inner in jaxprs_in_params(equation.params):
