@@ -135,6 +135,18 @@ def test_jax_renames_a_function_that_hoists_from_a_scan(rename, name):
     assert jarp.trace.capture(f)(2.0)[1]["h"].tolist() == [2, 2, 2]
 
 
+def test_jax_renames_the_functions_that_repeat_for_remat3(rename):
+    rename("remat_transform")
+    rename("_f_rem")
+    before = jax.config.jax_remat3
+    jax.config.update("jax_remat3", True)
+    try:
+        with pytest.warns(RuntimeWarning, match="jax_remat3 on.*too often"):
+            collect_one()
+    finally:
+        jax.config.update("jax_remat3", before)
+
+
 def test_jax_batches_a_branch_despite_our_effect(monkeypatch):
     from jarp_eqx.trace import _primitive
 

@@ -10,7 +10,6 @@ import inspect
 import itertools
 import re
 import sys
-import traceback
 import types
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -26,6 +25,7 @@ from jax.extend.core import (
     Primitive,
     find_top_trace,
     jaxprs_in_params,
+    primitives,
 )
 
 
@@ -319,11 +319,34 @@ def scope_names(equation: JaxprEqn) -> list[str]:
     return _scope_names(equation)
 
 
+def unwrapped(
+    primitive: Primitive, params: dict[str, Any]
+) -> tuple[Primitive, dict[str, Any]]:
+    """An equation in the usual form, if it is one of JAX's "hijax" operations.
+
+    Those share one primitive, and hide their programs in an object. If that changes,
+    a transform raises on running a mark that it did not find, and `inject` warns.
+    """
+    if params.keys() != {"_prim"}:
+        return primitive, params
+    name = type(params["_prim"]).__name__
+    own = {
+        key: value.jaxpr if isinstance(value, jax.stages.Traced) else value
+        for key, value in getattr(params["_prim"], "params", {}).items()
+    }
+    if name == "RematTraced":
+        return primitives.remat_p, {"prevent_cse": True} | own
+    return Primitive(name), own
+
+
 _CONSTRUCTS = {
     "cond": "`cond` or `switch`",
     "while": "`while_loop`, or a `fori_loop` with traced bounds",
     "custom_jvp_call": "`custom_jvp_call`, a function with a custom derivative",
     "custom_vjp_call": "`custom_vjp_call`, a function with a custom derivative",
+    "CustomJVPTraced": "`custom_jvp`, a function with a custom derivative",
+    "CustomVJPTraced": "`custom_vjp`, a function with a custom derivative",
+    "Scan3": "`scan`, as JAX builds it with `jax_scan3` on",
 }
 
 
@@ -389,8 +412,11 @@ _HOISTERS = {"_scan_known_hoisting", "_scan_partial_eval_custom"}
 
 def _running_functions() -> list[str]:
     """The names of the functions on the stack, outermost first."""
-    frames = traceback.walk_stack(sys._getframe())
-    return [frame.f_code.co_name for frame, _ in frames][::-1]
+    names, frame = [], inspect.currentframe()
+    while frame:
+        names.append(frame.f_code.co_name)
+        frame = frame.f_back
+    return names[::-1]
 
 
 def is_hoisting() -> bool:
@@ -408,23 +434,37 @@ def is_hoisting_from_remat() -> bool:
     return "remat_partial_eval" in inside
 
 
+def is_repeating_for_remat() -> bool:
+    """Whether JAX is differentiating a `jax.checkpoint` as `jax_remat3` makes it.
+
+    That repeats every operation, effects or not, and no public rule can stop it. If
+    these functions are renamed, `check_checkpoints` warns.
+    """
+    return not {"remat_transform", "_f_rem"}.isdisjoint(_running_functions())
+
+
 def _count_runs(jaxpr: Jaxpr, primitive: Primitive) -> int:
     count = 0
     for equation in jaxpr.eqns:
-        inner = (_count_runs(j, primitive) for j in jaxprs_in_params(equation.params))
-        count += equation.params.get("length", 1) * sum(inner)
+        _, params = unwrapped(equation.primitive, equation.params)
+        inner = (_count_runs(j, primitive) for j in jaxprs_in_params(params))
+        count += params.get("length", 1) * sum(inner)
         count += equation.primitive is primitive
     return count
 
 
-@functools.cache
-def check_checkpoints(primitive: Primitive, bind: Callable[[Any], Any]) -> None:
-    """Warn unless JAX runs `primitive` as often as `bind`, an identity, is called.
+def _trial(program: Callable[..., object]) -> Jaxpr | None:
+    """A function of one number as a program, or `None` if it is refused."""
+    try:
+        with jax.core.eval_context(), jax.disable_jit(False):
+            return jax.make_jaxpr(program)(1.0).jaxpr
+    except Exception:  # a user's program would be refused too, and that is loud
+        return None
 
-    Each program that rests on a bet must keep its three runs, or be refused.
-    """
+
+def _keeps_runs(primitive: Primitive, mark: Callable[[Any], Any]) -> bool:
+    """Whether each program that rests on a bet keeps its three runs, or is refused."""
     remat = jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
-    mark = functools.partial(bind)  # a new function, which is in none of JAX's caches
 
     def loop(factor: Callable[[], jax.Array], x: jax.Array) -> jax.Array:
         return jax.lax.scan(lambda c, _: (c * factor(), None), x, length=3)[0]
@@ -440,15 +480,51 @@ def check_checkpoints(primitive: Primitive, bind: Callable[[Any], Any]) -> None:
         return branch(jax.lax.broadcast(x, (1,)))
 
     loops = map(jax.value_and_grad, (invariant, remat(invariant), constant_in_remat))
-    for program in (*loops, batched_branch):
-        try:
-            with jax.core.eval_context(), jax.disable_jit(False):
-                traced = jax.make_jaxpr(program)(1.0)
-        except Exception:  # the user's program would be refused too
-            continue
-        if _count_runs(traced.jaxpr, primitive) != 3:
-            _warn_of_change("JAX", "a checkpoint may be met too seldom or too often")
-            return
+    programs = filter(None, map(_trial, (*loops, batched_branch)))
+    return all(_count_runs(jaxpr, primitive) == 3 for jaxpr in programs)
+
+
+def _keeps_effects(mark: Callable[[Any], Any]) -> bool:
+    """Whether a mark's effect shows outside each construct, so that none is dropped."""
+    with_jvp, with_vjp = jax.custom_jvp(mark), jax.custom_vjp(mark)
+    with_jvp.defjvp(lambda primals, tangents: (*primals, *tangents))
+    with_vjp.defvjp(lambda x: (x, None), lambda _, cotangent: (cotangent,))
+
+    def loop(x: jax.Array) -> object:
+        return jax.lax.scan(lambda c, _: (mark(c), None), x, length=1)
+
+    remat = jax.checkpoint(mark)  # pyright: ignore[reportPrivateImportUsage]
+    programs = list(filter(None, map(_trial, (mark, remat, with_jvp, with_vjp, loop))))
+    return all(programs[0].effects <= jaxpr.effects for jaxpr in programs)
+
+
+@functools.cache
+def _check_checkpoints(
+    primitive: Primitive, bind: Callable[[Any], Any], options: tuple[str, ...]
+) -> None:
+    mark = functools.partial(bind)  # a new function, which is in none of JAX's caches
+    if _keeps_runs(primitive, mark) and _keeps_effects(mark):
+        return
+    consequence = "a checkpoint may be met too seldom or too often"
+    if options:
+        warnings.warn(
+            f"With {' and '.join(options)} on in this version of JAX, {consequence}. "
+            "Use the trace tools without that option.",
+            RuntimeWarning,
+            stacklevel=user_frame()[1],
+        )
+    else:
+        _warn_of_change("JAX", consequence)
+
+
+# Each of these options swaps a construct for a new version of it.
+_REWRITES = "jax_remat3", "jax_scan3", "jax_custom_jvp3", "jax_custom_vjp3"
+
+
+def check_checkpoints(primitive: Primitive, bind: Callable[[Any], Any]) -> None:
+    """Warn once, unless JAX runs `primitive` as often as the identity `bind` is met."""
+    options = tuple(name for name in _REWRITES if getattr(jax.config, name, False))
+    _check_checkpoints(primitive, bind, options)
 
 
 # Equinox

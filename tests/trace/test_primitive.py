@@ -1,3 +1,5 @@
+import warnings
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -6,6 +8,7 @@ import pytest
 from support import assert_same, primitives
 
 import jarp_eqx as jarp
+from jarp_eqx import _internals, trace
 from jarp_eqx.trace import checkpoint, collect, inject
 
 JITS = pytest.mark.parametrize(
@@ -188,3 +191,116 @@ class TestLimits:
         assert recorded(compiled, 2.0) == []
         with pytest.warns(UserWarning, match="'h'"), inject(values={"h": [5.0]}):
             assert compiled(2.0) == 9
+
+
+def times_itself(x):
+    return mark(x) * x
+
+
+def in_custom_jvp(x):
+    custom = jax.custom_jvp(lambda x: times_itself(x))
+    custom.defjvps(lambda tangent, _, x: 2 * x * tangent)
+    return custom(x)
+
+
+def in_custom_vjp(x):
+    custom = jax.custom_vjp(lambda x: times_itself(x))
+    custom.defvjp(lambda x: (custom(x), x), lambda x, cotangent: (2 * x * cotangent,))
+    return custom(x)
+
+
+def in_scan(x):
+    return jax.lax.scan(lambda c, y: (c, times_itself(y)), None, x[None])[1][0]
+
+
+@pytest.fixture
+def turn_on():
+    """Turn on one of JAX's options, and give the warnings of the first checkpoint."""
+    before = {}
+
+    def turn_on(option):
+        if option not in jax.config.values:
+            pytest.skip(f"This JAX has no {option}.")
+        before[option] = jax.config.values[option]
+        jax.config.update(option, True)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            recorded(mark, 1.0)
+        return [str(warning.message) for warning in caught]
+
+    yield turn_on
+    for option, value in before.items():
+        jax.config.update(option, value)
+
+
+class TestNewVersionsOfConstructs:
+    """JAX has options that swap in its next `checkpoint`, `scan` and custom rules."""
+
+    TWO = jnp.float32(2)
+
+    @staticmethod
+    def traced_tools(f):
+        return [
+            lambda x: trace.capture(f)(x)[1]["h"][0],
+            lambda x: trace.grad(f)(x)["h"][0],
+            trace.patch(f, {"h": lambda h, n: 5.0}),
+            jax.jit(injected(f, [5.0])),
+        ]
+
+    def check_blocks(self, f):
+        assert recorded(f, self.TWO) == [2]
+        assert injected(f, [5.0])(self.TWO) == 10
+
+    def test_the_tools_reach_into_remat3(self, turn_on):
+        turn_on("jax_remat3")
+        f = jax.checkpoint(lambda x: times_itself(x))
+        self.check_blocks(f)
+        assert [tool(self.TWO) for tool in self.traced_tools(f)] == [2, 2, 10, 10]
+
+    @pytest.mark.parametrize("f", [times_itself, jax.jit(times_itself), in_custom_jvp])
+    def test_a_derivative_of_remat3_is_refused(self, turn_on, f):
+        turn_on("jax_remat3")
+        gradient = jax.grad(jax.checkpoint(lambda x: f(x)))
+        blocks = lambda x: recorded(gradient, x), injected(gradient, [5.0])
+        for tool in (*blocks, trace.capture(gradient)):
+            with pytest.raises(RuntimeError, match=r"'h' .*`jax_remat3`.* twice"):
+                tool(self.TWO)
+        beside = jax.grad(lambda x: jax.checkpoint(jnp.sin)(mark(x)))
+        assert recorded(beside, self.TWO) == [2]
+
+    @pytest.mark.parametrize(
+        ("option", "f", "reason"),
+        [
+            ("jax_scan3", in_scan, "`scan`.*`jax_scan3`"),
+            ("jax_custom_jvp3", in_custom_jvp, "`custom_jvp`"),
+            ("jax_custom_vjp3", in_custom_vjp, "`custom_vjp`"),
+        ],
+    )
+    def test_only_blocks_reach_into_the_others(self, turn_on, option, f, reason):
+        turn_on(option)
+        self.check_blocks(f)
+        for tool in self.traced_tools(f):
+            with pytest.raises(RuntimeError, match=f"'h', which is inside {reason}"):
+                tool(self.TWO)
+
+    @pytest.mark.parametrize(
+        ("option", "is_sound"),
+        [
+            ("jax_remat3", jax.__version_info__ >= (0, 12, 2)),
+            ("jax_scan3", False),
+            ("jax_custom_jvp3", True),
+            ("jax_custom_vjp3", jax.__version_info__ >= (0, 12)),
+        ],
+    )
+    def test_one_that_can_lose_a_checkpoint_warns(self, turn_on, option, is_sound):
+        _internals._check_checkpoints.cache_clear()
+        found = [message.startswith(f"With {option} on") for message in turn_on(option)]
+        assert found == ([] if is_sound else [True])
+
+    def test_a_mark_that_was_not_found_is_not_blamed_on_fold(
+        self, turn_on, monkeypatch
+    ):
+        turn_on("jax_remat3")
+        monkeypatch.setattr("jarp_eqx.trace._evaluator.unwrapped", lambda *both: both)
+        with pytest.raises(RuntimeError, match="an operation that hides its program"):
+            trace.capture(jax.checkpoint(lambda x: mark(x)))(self.TWO)

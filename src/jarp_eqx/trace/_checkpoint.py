@@ -101,18 +101,19 @@ class Mark(NamedTuple):
         return f"{self.request.tool} {self.info}"
 
 
-def out_of_reach(mark: Mark, construct: str) -> RuntimeError:
+def out_of_reach(mark: Mark, construct: str | None) -> RuntimeError:
     """The error for a mark in a construct whose runs the evaluator cannot count."""
-    construct = construct_text(construct)
+    unknown = "an operation that hides its program"
+    place = unknown if construct is None else construct_text(construct)
     key, tool = mark.info.key, mark.request.tool
     if tool == "inject":
         return RuntimeError(
             "inject inside a traced function cannot count the runs of checkpoint "
-            f"{key!r}, which is inside {construct}. Put the block outside every "
+            f"{key!r}, which is inside {place}. Put the block outside every "
             "transform, or inside that function."
         )
     return RuntimeError(
-        f"{tool} cannot reach checkpoint {key!r}, which is inside {construct}. "
+        f"{tool} cannot reach checkpoint {key!r}, which is inside {place}. "
         f"{REACH_ADVICE}"
     )
 

@@ -30,7 +30,7 @@ from jaxtyping import Array, PyTree
 from jarp_eqx._core._arrays import abstract
 from jarp_eqx._core._contexts import Params, Request, checkpoint_mode
 from jarp_eqx._core._skeleton import Skeleton
-from jarp_eqx._internals import refused_by
+from jarp_eqx._internals import refused_by, unwrapped
 from jarp_eqx.trace._checkpoint import (
     REACH_ADVICE,
     CheckpointInfo,
@@ -93,7 +93,7 @@ def find_marks(
 ) -> Iterator[tuple[JaxprEqn, int, str]]:
     """Yield each mark, how often it runs, and the construct that hides it if any."""
     for equation in equations:
-        primitive, params = equation.primitive, equation.params
+        primitive, params = unwrapped(equation.primitive, equation.params)
         if is_mark(primitive, params, request):
             yield equation, times, construct
         elif (inner := run_count(primitive, params)) is None:
@@ -181,6 +181,7 @@ def evaluate_equation(
         return results, ArraysByKey(
             {mark.info.key: [jnp.expand_dims(x, 0) for x in outputs]}
         )
+    primitive, params = unwrapped(primitive, params)
     (name,) = {"jaxpr", "call_jaxpr"} & params.keys()
     jaxpr = params[name]
     if primitive is primitives.scan_p:

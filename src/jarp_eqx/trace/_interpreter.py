@@ -18,7 +18,12 @@ from jaxtyping import Array, PyTree
 
 from jarp_eqx._core._arrays import stack_arrays
 from jarp_eqx._core._contexts import Params, Request, checkpoint_mode
-from jarp_eqx._internals import copy_trace_settings, current_trace, trace_methods
+from jarp_eqx._internals import (
+    copy_trace_settings,
+    current_trace,
+    trace_methods,
+    unwrapped,
+)
 from jarp_eqx.trace._checkpoint import Mark, out_of_reach
 from jarp_eqx.trace._evaluator import (
     ArraysByKey,
@@ -99,6 +104,7 @@ def _encounters(
     primitive: Primitive, params: Params, request: Request, construct: str = ""
 ) -> list[tuple[Mark, str]]:
     """Each run of a mark in order, with the construct that hides it if any."""
+    primitive, params = unwrapped(primitive, params)
     if is_mark(primitive, params, request):
         return [(params["action"], construct)]
     if (times := run_count(primitive, params)) is None:

@@ -20,7 +20,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 from jaxtyping import Array, PyTree
 
 from jarp_eqx._core._arrays import NUMBERS, abstract, from_numpy
-from jarp_eqx._core._contexts import Request, checkpoint_mode
+from jarp_eqx._core._contexts import Params, Request, checkpoint_mode
 from jarp_eqx._core._partition import partition_with
 from jarp_eqx._internals import (
     check_checkpoints,
@@ -28,6 +28,7 @@ from jarp_eqx._internals import (
     is_hoisting,
     is_hoisting_from_remat,
     is_in_while_condition,
+    is_repeating_for_remat,
     is_tracing,
 )
 from jarp_eqx.trace._checkpoint import (
@@ -50,8 +51,30 @@ ORDERED_EFFECT, UNORDERED_EFFECT, NO_BATCHED_BRANCH = checkpoint_effects()
 
 _Action = Mark | HostCall
 
-checkpoint_p = Primitive("jarp_checkpoint")
-checkpoint_p.multiple_results = True
+
+class _CheckpointPrimitive(Primitive):
+    """Sees each transform that meets it, also those that take no rule from us."""
+
+    multiple_results = True
+
+    def bind_with_trace(
+        self,
+        trace: jax.core.Trace,
+        args: Sequence[Array],
+        avals: Sequence[jax.core.AbstractValue],
+        params: Params,
+        /,
+    ) -> Sequence[Array]:
+        if is_repeating_for_remat():
+            raise RuntimeError(
+                f"Checkpoint {params['action'].info} is inside jax.checkpoint, and "
+                "with `jax_remat3` on, JAX would run it twice under differentiation. "
+                "Move it out of jax.checkpoint, or turn that option off."
+            )
+        return super().bind_with_trace(trace, args, avals, params)
+
+
+checkpoint_p = _CheckpointPrimitive("jarp_checkpoint")
 
 
 def _is_for_transform(action: _Action) -> bool:
@@ -78,7 +101,8 @@ def _types_and_effects(
 def _check_unvisited(mark: Mark) -> None:
     """`inject` leaves the marks that it has no value for. Any other was missed."""
     if _is_for_transform(mark):
-        raise out_of_reach(mark, "fold")
+        is_tool_tracing = mark.request in checkpoint_mode.value.requests
+        raise out_of_reach(mark, "fold" if is_tool_tracing else None)
 
 
 def _run_on_host(call: HostCall, *arrays: np.ndarray) -> list[np.ndarray]:
