@@ -346,6 +346,7 @@ _CONSTRUCTS = {
     "custom_vjp_call": "`custom_vjp_call`, a function with a custom derivative",
     "CustomJVPTraced": "`custom_jvp`, a function with a custom derivative",
     "CustomVJPTraced": "`custom_vjp`, a function with a custom derivative",
+    "CustomRoot": "`custom_root`, a function with a custom derivative",
     "Scan3": "`scan`, as JAX builds it with `jax_scan3` on",
 }
 

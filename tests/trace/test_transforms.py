@@ -551,6 +551,13 @@ def with_custom_vjp(x):
     return custom(x)
 
 
+def with_custom_root(x):
+    def solve(f, guess):
+        return mark(guess - f(guess))
+
+    return jax.lax.custom_root(lambda y: y - x, x, solve, lambda g, y: y)
+
+
 def branch(x):
     return jax.lax.cond(x > 0, mark, jnp.sin, x)
 
@@ -559,7 +566,7 @@ def until_five(x, loop=jax.lax.while_loop):
     return loop(lambda c: c < 5, lambda c: mark(c) + 1, x)
 
 
-def folded(x):
+def folded(x, mark=mark):
     with trace.fold():
         return mark(X[0])
 
@@ -594,7 +601,9 @@ class TestBadInput:
             (lambda x: jax.vmap(until_five)(X).sum(), "while_loop"),
             (with_custom_jvp, "custom derivative"),
             (with_custom_vjp, "custom derivative"),
+            (with_custom_root, "custom derivative"),
             (folded, "fold"),
+            (lambda x: folded(x, jax.jit(mark)), "fold"),
         ],
     )
     def test_a_construct_that_cannot_be_counted(self, transform, f, construct):
