@@ -394,6 +394,7 @@ def checkpoint_effects() -> tuple[Effect, Effect, Effect]:
 _REFUSALS = {
     "devices": r".*more than 1 device.*OrderedDebug",
     "while_loop": r"Unordered IO effects not supported in while_loop",
+    "composite": r"<.*OrderedDebugEffect object",  # the text of a `KeyError`
     "cond": r".*IO effects? not supported in .*cond",
 }
 

@@ -99,6 +99,17 @@ def test_several_devices_are_refused(make, jit):
         jit(mark)(x)
 
 
+@pytest.mark.parametrize("make", [collect, lambda: inject(values={"h": [X]})])
+def test_a_compiled_composite_of_jax_is_refused(make):
+    with (
+        pytest.raises(ValueError, match=r"lax\.composite.*Use jarp\.composite"),
+        make(),
+    ):
+        jax.jit(jax.lax.composite(square, "test.square"))(X)
+    assert recorded(jax.lax.composite(square, "test.square"), 2) == [3]
+    assert recorded(jax.jit(jarp.composite(square, name="test.square")), 2) == [3]
+
+
 def test_a_key_that_never_matched_warns():
     with (
         pytest.warns(UserWarning, match="'typo'") as caught,

@@ -186,6 +186,10 @@ class TestLimits:
     def test_a_value_that_vmap_does_not_batch_is_recorded_once(self):
         assert recorded(jax.vmap(lambda x: x + mark(X[1])), X) == [1]
 
+    def test_a_compiled_composite_of_jax_is_dropped_if_nothing_uses_it(self):
+        unused = jax.lax.composite(square, "test.square")
+        assert recorded(jax.jit(lambda x: (unused(x), x)[1]), 2.0) == []
+
     def test_programs_compiled_ahead_of_time_ignore_blocks(self):
         compiled = jax.jit(square).lower(2.0).compile()
         assert recorded(compiled, 2.0) == []

@@ -129,6 +129,10 @@ _EXPLANATIONS: dict[str | None, str] = {
         "checkpoint there does inside collect or inject. Use jarp.while_loop, or move "
         "the checkpoint into the body."
     ),
+    "composite": (
+        "A compiled jax.lax.composite cannot call the host, as a checkpoint in it does "
+        "inside collect or inject. Use jarp.composite, or move the checkpoint out."
+    ),
 }
 
 
