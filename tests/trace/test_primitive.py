@@ -190,6 +190,20 @@ class TestLimits:
         unused = jax.lax.composite(square, "test.square")
         assert recorded(jax.jit(lambda x: (unused(x), x)[1]), 2.0) == []
 
+    def test_a_program_that_was_traced_before_has_no_checkpoints(self):
+        jitted = jax.jit(square)
+
+        def convert():  # Equinox traces only a function that has a closure
+            return eqx.filter_closure_convert(lambda x: jitted(x), X[1])
+
+        before = convert()
+        assert recorded(before, X[1]) == []
+        assert trace.capture(before)(X[1]) == (4, {})
+        with pytest.raises(ValueError, match=r"traced before.*filter_closure_convert"):
+            trace.capture(before, "h")(X[1])
+        assert recorded(lambda x: convert()(x), X[1]) == [2]
+        assert trace.capture(lambda x: convert()(x))(X[1])[1]["h"].tolist() == [2]
+
     def test_programs_compiled_ahead_of_time_ignore_blocks(self):
         compiled = jax.jit(square).lower(2.0).compile()
         assert recorded(compiled, 2.0) == []

@@ -393,5 +393,6 @@ def _never_met(
     )
     return ValueError(
         f"{request.tool}: no checkpoint{where} has the key {_listed(missing)}. "
-        f"The function met {'; '.join(groups) or 'no checkpoint'}."
+        f"The function met {'; '.join(groups) or 'no checkpoint'}. A program that "
+        "was traced before the call, as by eqx.filter_closure_convert, has none in it."
     )
