@@ -147,6 +147,12 @@ def test_jax_renames_the_functions_that_repeat_for_remat3(rename):
         jax.config.update("jax_remat3", before)
 
 
+def test_jax_renames_its_backward_pass(rename):
+    rename("backward_pass3")
+    with pytest.warns(RuntimeWarning, match="inject may not notice"):
+        assert not _internals.is_in_backward_pass()
+
+
 def test_jax_batches_a_branch_despite_our_effect(monkeypatch):
     from jarp_eqx.trace import _primitive
 

@@ -445,6 +445,34 @@ def is_repeating_for_remat() -> bool:
     return not {"remat_transform", "_f_rem"}.isdisjoint(_running_functions())
 
 
+def _is_in_backward_pass() -> bool:
+    return any(name.startswith("backward_pass") for name in _running_functions())
+
+
+@functools.cache
+def _check_backward_pass() -> None:
+    seen = []
+
+    def backward(_: None, cotangent: jax.Array) -> tuple[jax.Array]:
+        seen.append(_is_in_backward_pass())
+        return (cotangent,)
+
+    identity = jax.custom_vjp(lambda x: x)
+    identity.defvjp(lambda x: (x, None), backward)
+    _trial(jax.grad(identity))
+    if not any(seen):
+        _warn_of_change("JAX", "inject may not notice a gradient that ignores it")
+
+
+def is_in_backward_pass() -> bool:
+    """Whether JAX is running the backward half of a gradient, custom rules included.
+
+    Only the stack tells. If that fails, the first use warns.
+    """
+    _check_backward_pass()
+    return _is_in_backward_pass()
+
+
 def _count_runs(jaxpr: Jaxpr, primitive: Primitive) -> int:
     count = 0
     for equation in jaxpr.eqns:

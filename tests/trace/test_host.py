@@ -2,6 +2,7 @@ import concurrent.futures
 import gc
 import threading
 
+import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -160,3 +161,47 @@ def test_a_runtime_error_leaves_nothing_behind():
     with pytest.raises(RuntimeError, match="negative"), collect():
         f(-X)
     assert recorded(f, X) == [[0, 1, 2]]
+
+
+class TestABackwardPassThatRunsTheCheckpointAgain:
+    ONE = jnp.float32(1)
+
+    @staticmethod
+    def value_and_grad(jit):
+        custom = jax.custom_vjp(square)
+        custom.defvjp(lambda x: (square(x), x), lambda x, g: jax.vjp(square, x)[1](g))
+        return jit(jax.value_and_grad(custom))
+
+    @JITS
+    def test_it_warns_if_no_value_is_left(self, jit):
+        f = self.value_and_grad(jit)
+        with (
+            pytest.warns(UserWarning, match="may ignore the values for 'h'") as caught,
+            inject(values={"h": [5.0]}),
+        ):
+            f(self.ONE)
+        assert [warning.filename for warning in caught] == [__file__]
+        with inject(values={"h": [5.0, 5.0]}):
+            assert f(self.ONE) == (25, 0)
+
+    def test_a_checkpoint_that_only_the_backward_pass_has_does_not_warn(self):
+        custom = jax.custom_vjp(lambda x: x)
+        custom.defvjp(lambda x: (x, None), lambda _, g: (mark(g),))
+        with inject(values={"h": [5.0]}):
+            assert jax.vmap(jax.jacrev(custom))(X[:1]).tolist() == [5]
+            assert jax.jacrev(custom)(self.ONE) == 1
+
+    def test_a_diffrax_solve(self):
+        @jax.value_and_grad
+        def solve(y0):
+            term = diffrax.ODETerm(lambda t, y, _: -mark(1.0) * y)
+            return diffrax.diffeqsolve(term, diffrax.Euler(), 0, 1, 0.25, y0).ys[0]
+
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            with (
+                pytest.warns(UserWarning, match="may ignore the values for 'h'"),
+                inject(values={"h": [0.0] * 4}),
+            ):
+                solve(self.ONE)
+            with inject(values={"h": [0.0] * 8}):
+                assert solve(self.ONE) == (1, 1)

@@ -25,6 +25,7 @@ class HostCall(NamedTuple):
     records: bool  # whether `collect` blocks get it
     in_condition: bool  # whether it is in the condition of a `while_loop`
     batch: tuple[int, ...] = ()  # the `vmap` axes in front of each array
+    is_rerun: bool = False  # whether a backward pass runs it again
 
 
 class Injector:
@@ -38,6 +39,8 @@ class Injector:
             key: list(map(Replacement, items)) for key, items in values.items()
         }
         self._counts = dict.fromkeys(values, 0)
+        self._replaced_forward: set[Hashable] = set()
+        self._missed_backward: set[Hashable] = set()
         self.error: Exception | None = None
 
     def has_more(self, key: Hashable) -> bool:
@@ -49,7 +52,7 @@ class Injector:
             raise error
 
     def warnings(self) -> Iterator[str]:
-        """Say which values were not used."""
+        """Say which values were not used, and which were missing from a gradient."""
         counts = self._counts
         if unmatched := [repr(key) for key in counts if not counts[key]]:
             yield (
@@ -62,6 +65,24 @@ class Injector:
                     f"inject: only {counts[key]} of the {len(values)} values for "
                     f"{key!r} were used. Give one for each time that it is met."
                 )
+            if key in self._missed_backward:
+                yield (
+                    f"inject: the gradient may ignore the values for {key!r}. Its "
+                    "backward pass ran the checkpoint again, as a diffrax solve does, "
+                    "and none was left. Give one for each value that collect records "
+                    "for the same call. If they were for an earlier call, end the "
+                    "block before the gradient."
+                )
+
+    def note_pass(self, info: CheckpointInfo, is_rerun: bool) -> None:
+        """Before an encounter, note if a rerun will differ from the forward pass."""
+        if not self.request.wants(info.key, info.collection):
+            return
+        if self.has_more(info.key):
+            if not is_rerun:
+                self._replaced_forward.add(info.key)
+        elif is_rerun and info.key in self._replaced_forward:
+            self._missed_backward.add(info.key)
 
     def peek(self, key: Hashable, collection: Hashable) -> Replacement | None:
         """The value that the next encounter of a checkpoint gets, if there is one."""
@@ -177,6 +198,7 @@ def handle_encounter(
     """Handle one encounter of a checkpoint, and give its replacement if it has one."""
     info, replacement = call.info, None
     for injector in injectors(call.slot) if call.answers else ():
+        injector.note_pass(info, call.is_rerun)
         try:
             found = injector.next_for(info, is_used=replacement is None)
         except (TypeError, ValueError) as error:

@@ -27,9 +27,11 @@ from jarp_eqx._internals import (
     checkpoint_effects,
     is_hoisting,
     is_hoisting_from_remat,
+    is_in_backward_pass,
     is_in_while_condition,
     is_repeating_for_remat,
     is_tracing,
+    transforms_values,
 )
 from jarp_eqx.trace._checkpoint import (
     CheckpointInfo,
@@ -65,12 +67,17 @@ class _CheckpointPrimitive(Primitive):
         params: Params,
         /,
     ) -> Sequence[Array]:
+        action: _Action = params["action"]
         if is_repeating_for_remat():
             raise RuntimeError(
-                f"Checkpoint {params['action'].info} is inside jax.checkpoint, and "
+                f"Checkpoint {action.info} is inside jax.checkpoint, and "
                 "with `jax_remat3` on, JAX would run it twice under differentiation. "
                 "Move it out of jax.checkpoint, or turn that option off."
             )
+        answers = isinstance(action, HostCall) and action.answers
+        if answers and transforms_values(trace) and is_in_backward_pass():
+            # A custom rule, such as a solver's, differentiates the forward code again.
+            params = {"action": action._replace(is_rerun=True)}
         return super().bind_with_trace(trace, args, avals, params)
 
 
