@@ -16,6 +16,9 @@ from jarp_eqx._internals import is_of_current_trace
 
 _T = TypeVar("_T")
 
+# Hashing more takes longer than a cheap property does.
+_MAX_HASHED_BYTES = 2**16
+
 
 class _Known(NamedTuple):
     """A value, and what the object held when it was computed."""
@@ -101,8 +104,11 @@ class derived(Generic[_T]):
         is_watched = checkpoint_mode.value != Mode() or overrides.value
         if is_watched or any(isinstance(x, jax.Ref) for x in skeleton.metadata):
             return self.fget(instance)  # the value depends on more than we can see
-        # A NumPy array may have been changed in place.
-        contents = (hash(x.tobytes()) for x in arrays if isinstance(x, np.ndarray))
+        # A NumPy array may have been changed in place, which only its contents show.
+        on_host = [x for x in arrays if isinstance(x, np.ndarray)]
+        if sum(x.nbytes for x in on_host) > _MAX_HASHED_BYTES:
+            return self.fget(instance)
+        contents = (hash(x.tobytes()) for x in on_host)
         key = skeleton.key(), *contents
         known = _known(instance).get(self)
         if (

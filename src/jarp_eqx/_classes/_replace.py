@@ -14,7 +14,6 @@ from jarp_eqx._core._bounds import check_bounds
 from jarp_eqx._core._metadata import Box
 from jarp_eqx._core._paths import (
     Patterns,
-    always,
     constrains_a_field,
     declared_by,
     parts,
@@ -104,7 +103,13 @@ def check_changed_fields(
     """
     if not checks_are_on():
         return
-    values = _values(module)
+    # Metadata that has not changed was checked before, and binds no axis.
+    state = vars(module)
+    values = {
+        name: value
+        for name, value in _values(module).items()
+        if name in changed or not isinstance(state.get(name), Box)
+    }
     if not _mismatch(module, values):
         return
     depths = {name: _batch_depth(original, name) for name in values}
@@ -222,7 +227,7 @@ def _change_parts(tree: _T, rules: list[tuple[str, object]]) -> _T:
 
     def apply(tree: PyTree, path: str, after: int) -> PyTree:
         """Apply the rules that come `after` the one that put this tree in place."""
-        found, new = parts(tree, path, opens=always), {}
+        found, new = parts(tree, path, opens=patterns.may_name_inside), {}
         winners: list[int | None] = []  # for each part, the rule that removes it
         for index, part in enumerate(found):
             seen.append(part.path)

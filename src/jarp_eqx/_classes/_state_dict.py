@@ -25,8 +25,8 @@ from jarp_eqx._core._arrays import (
 from jarp_eqx._core._metadata import Box, same
 from jarp_eqx._core._paths import (
     Part,
-    always,
     child_path,
+    holds_nodes,
     marked_fields,
     parts,
     same_path,
@@ -98,7 +98,7 @@ def state_dict(tree: PyTree, /) -> dict[str, Any]:
         >>> jarp.state_dict({"head": Head([1.0], 2)})
         {'head.weight': Array([1.], dtype=float32), 'head.heads': array(2)}
     """
-    found = parts(tree, opens=always)
+    found = parts(tree, opens=holds_nodes)
     return {k: _stored_form(k, found[i].value) for k, i in _saved(found).items()}
 
 
@@ -215,7 +215,7 @@ def load_state_dict(like: _T, state: Mapping[str, Any], *, strict: bool = True) 
             f"load_state_dict(like, state) needs a dict of arrays by path for `state`, "
             f"got {described(state)}."
         )
-    found = parts(like, opens=always)
+    found = parts(like, opens=holds_nodes)
     saved, new, problems = _saved(found), {}, []
     for key, index in saved.items():
         part = found[index]

@@ -19,9 +19,11 @@ from jarp_eqx._core._metadata import (
     can_change,
     detach,
     fingerprint,
+    has_same_items,
+    is_flat,
     is_hashable,
 )
-from jarp_eqx._core._paths import always, parts
+from jarp_eqx._core._paths import holds_nodes, parts
 from jarp_eqx._internals import inference_mode_wants
 from jarp_eqx._text import short
 
@@ -36,13 +38,13 @@ class MutableBox(Box):
     snapshot. Users see `live`, which belongs to the one module that holds it.
     """
 
-    __slots__ = ("holder", "live")
+    __slots__ = ("holder", "is_nested", "live")
     in_use = False  # until there is one, flatten need not look for any
 
     def __init__(self, live: object) -> None:
         MutableBox.in_use = True
         super().__init__(detach(live))
-        self.live = live
+        self.live, self.is_nested = live, not is_flat(live)
         self.holder: weakref.ref[Any] | None = None
 
     def is_held_by(self, module: eqx.Module) -> bool:
@@ -86,6 +88,10 @@ def _notice_changes(module: eqx.Module, state: dict[str, object]) -> None:
     for name, stored in list(state.items()):
         if type(stored) is MutableBox:
             current = stored.live if stored.is_held_by(module) else stored.value
+            if not stored.is_nested and (
+                current is stored.value or has_same_items(current, stored.value)
+            ):
+                continue
             if fingerprint(current) != stored.key:
                 _hold(module, name, current)
 
@@ -135,7 +141,7 @@ def _refuse_hidden_flags(module: eqx.Module, wanted: bool) -> None:
     It edits leaves, and cannot be made to edit anything else. But it asks every node
     for its `inference`, which gives a marked module the chance to refuse.
     """
-    found = parts(module, opens=always)
+    found = parts(module, opens=holds_nodes)
     for part in found:
         is_flag = part.name == "inference" and part.in_metadata
         is_flag &= type(part.value) is bool and not isinstance(

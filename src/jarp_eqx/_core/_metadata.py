@@ -8,6 +8,7 @@ import collections
 import dataclasses
 import enum
 import functools
+import operator
 import pkgutil
 import sys
 import types
@@ -79,8 +80,25 @@ def _parts(value: object) -> Iterable[object]:
     return named_parts(value).values()
 
 
+def is_flat(value: object) -> bool:
+    """Whether this is a plain collection of words and integers, as a vocabulary is.
+
+    Those may be huge, and are handled without a Python call for each item.
+    """
+    is_plain = type(value) in (tuple, list, dict)
+    return is_plain and EXACT_TYPES.issuperset(map(type, _parts(value)))
+
+
+def has_same_items(a: Any, b: Any) -> bool:
+    """Whether two `is_flat` collections hold the very same objects."""
+    views = [(a, b), (a.values(), b.values())] if type(a) is dict else [(a, b)]
+    return len(a) == len(b) and all(all(map(operator.is_, *pair)) for pair in views)
+
+
 def atoms(value: object) -> Iterator[object]:
-    """Yield the values inside metadata that are not taken apart any further."""
+    """Yield the values inside metadata that could be unhashable, or could change."""
+    if is_flat(value):
+        return
     if has_parts(type(value)):
         for part in _parts(value):
             yield from atoms(part)
@@ -133,7 +151,10 @@ def fingerprint(value: object) -> Hashable:
     if type(value) is float:  # the hex form tells 0.0 from -0.0, and has one NaN
         return cls, value.hex()
     if isinstance(value, Box):
-        return Box, value.key
+        return value
+    if is_flat(value):
+        items = tuple(_parts(value))
+        return cls, tuple(map(type, items)), items
     if isinstance(value, float | complex):
         key = cls, float(value.real).hex(), float(value.imag).hex()
     elif has_parts(cls):
@@ -158,7 +179,9 @@ def _holds_mutable_container(value: object) -> bool:
         is_mutable = not cls.__dataclass_params__.frozen  # pyright: ignore[reportAttributeAccessIssue]
     else:
         is_mutable = cls.__hash__ is None or issubclass(cls, dict | list | set)
-    return is_mutable or any(map(_holds_mutable_container, _parts(value)))
+    if is_mutable or is_flat(value):
+        return is_mutable
+    return any(map(_holds_mutable_container, _parts(value)))
 
 
 def can_change(value: object) -> bool:
@@ -186,6 +209,8 @@ def detach(value: _T) -> _T:
     if not _holds_mutable_container(value):
         return value
     cls: Any = type(value)
+    if is_flat(value):
+        return cls(value)
     base: Any = next((b for b in _CONTAINERS if issubclass(cls, b)), object)
     if isinstance(value, slice):
         return cast(_T, slice(*map(detach, _parts(value))))
@@ -224,17 +249,23 @@ class Box:
     """
 
     __module__ = "jarp_eqx.tree._metadata"  # where pickles name it
-    __slots__ = ("key", "value")
+    __slots__ = ("_hash", "key", "value")
+    is_nested = False  # whether `value` is a snapshot with parts that could change
 
     def __init__(self, value: Any) -> None:
         self.value = value
         self.key = fingerprint(value)
+        self._hash: int | None = None
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Box) and self.key == other.key
+        return isinstance(other, Box) and (
+            self.key is other.key or self.key == other.key
+        )
 
     def __hash__(self) -> int:
-        return hash(self.key)
+        if self._hash is None:
+            self._hash = hash(self.key)
+        return self._hash
 
     def __repr__(self) -> str:
         return repr(self.value)

@@ -96,12 +96,16 @@ def children(node: PyTree) -> dict[Hashable, PyTree] | None:
         return node
     if eqx.Module in type(node).__mro__:  # asking JAX takes several times as long
         state = vars(node)
-        return {
-            name: StaticValue(getattr(node, name, ...))
-            if is_static or name not in state or isinstance(state[name], Box)
-            else state[name]
-            for name, is_static in module_fields(type(node)).items()
-        }
+
+        def child(name: str, is_static: bool) -> PyTree:
+            stored = state.get(name)
+            if isinstance(stored, Box) and not stored.is_nested:
+                return StaticValue(stored.value)  # reading the field may copy it
+            if is_static or name not in state or isinstance(stored, Box):
+                return StaticValue(getattr(node, name, ...))
+            return stored
+
+        return {n: child(n, flag) for n, flag in module_fields(type(node)).items()}
     keyed, data = jtu.flatten_one_level_with_keys(node)
     pairs = list(keyed)
     found: dict[Hashable, PyTree] = {path_text((key,)): child for key, child in pairs}
@@ -127,6 +131,7 @@ def children(node: PyTree) -> dict[Hashable, PyTree] | None:
     return found
 
 
+_LARGE = 256  # items in a collection that is metadata
 _UNORDERED = (dict, collections.defaultdict)
 
 ChangeModule = Callable[[eqx.Module, dict[str, Any]], eqx.Module]
@@ -150,11 +155,27 @@ class Part(NamedTuple):
         return not (self.is_node or self.in_metadata)
 
 
+def never(path: str, node: PyTree) -> bool:
+    return False
+
+
+def is_small(path: str, node: PyTree) -> bool:
+    return not isinstance(node, dict | list | tuple) or len(node) <= _LARGE
+
+
+def holds_nodes(path: str, node: PyTree) -> bool:
+    """Whether a field of some class could lie in this node."""
+    if is_small(path, node):
+        return True
+    items = node.values() if isinstance(node, dict) else node
+    return any(map(jtu.is_tree_node, set(map(type, items))))
+
+
 def parts(
     tree: PyTree,
     path: str = "",
     *,
-    opens: Callable[[str, PyTree], bool] = lambda path, node: False,
+    opens: Callable[[str, PyTree], bool] = is_small,
     as_written: bool = False,
 ) -> list[Part]:
     """The one walk over a tree: each node, and then what it holds.
@@ -189,16 +210,12 @@ def parts(
     return found
 
 
-def always(path: str, node: PyTree) -> bool:
-    return True
-
-
 def leaf_parts(found: Iterable[Part]) -> list[Part]:
     return [part for part in found if part.is_leaf]
 
 
 def leaf_paths(tree: PyTree) -> list[str]:
-    return [part.path for part in parts(tree) if part.is_leaf]
+    return [part.path for part in parts(tree, opens=never) if part.is_leaf]
 
 
 def marked_fields(found: Sequence[Part], part: Part) -> Iterator[tuple[Part, Declared]]:
@@ -385,7 +402,28 @@ class Patterns:
             for path in paths
         )
 
-    def check(self, paths: Sequence[str]) -> Self:
+    def may_name_inside(self, path: str, node: PyTree) -> bool:
+        """The `opens` of a walk that has to find all that these patterns name."""
+        if is_small(path, node):
+            return True
+        depth = path.count(".") + 1
+        for segments in (text.split(".") for text in self.texts):
+            start = _regex(".".join(segments[:depth]))
+            is_longer = len(segments) > depth and start.fullmatch(f".{path}")
+            if is_longer or "**" in segments[:depth]:
+                return True
+        return False
+
+    def check(self, found: Sequence[Part]) -> Self:
+        """Refuse a pattern that matches no part of the tree that was walked."""
+        for part in found if self.texts else ():
+            self.covering(part.path)
+        if len(self.matched) < len(self.texts):  # it may name what the walk skipped
+            found = parts(found[0].value, opens=self.may_name_inside)
+            self.check_paths([part.path for part in found])
+        return self
+
+    def check_paths(self, paths: Sequence[str]) -> Self:
         """Refuse a pattern that matches none of `paths`, nor a node above one."""
         for path in paths:
             self.covering(path)

@@ -169,7 +169,7 @@ class _Reader:
     def _by_pattern(self, texts: list[str], values: list[object]) -> list[Choice]:
         entries = self._split_entry_names(texts)
         patterns = Patterns(texts, self.subject, values)
-        patterns.check([part.path for part in self.found])
+        patterns.check(self.found)
         if self.selects:
             self._refuse_metadata_floats(patterns)
         choices = []

@@ -36,7 +36,6 @@ from jarp_eqx._core._partition import partition_with
 from jarp_eqx._core._paths import (
     Part,
     Patterns,
-    always,
     fixed_fields,
     leaf_parts,
     marked_fields,
@@ -119,7 +118,7 @@ def parameters(
         >>> print(build(params | {"0.width": -2.0})[1]["width"])
         0.13533528
     """
-    found = parts(tree, opens=always)
+    found = parts(tree)
     choices = select_leaves(found, select, exclude, "parameters", is_inexact_leaf)
     ties = find_ties(found, tie)
     rules = _Rules(found, ties, bounds, scale, transform)
@@ -188,9 +187,8 @@ class _Rules:
         scale: object,
         transform: object,
     ) -> None:
-        paths = [part.path for part in found]
         self.bounds, self.scale, self.transform = (
-            Patterns.of(given, f"parameters({option}=)", example).check(paths)
+            Patterns.of(given, f"parameters({option}=)", example).check(found)
             for given, option, example in [
                 (bounds, "bounds", '{"**.rate": (0, None)}'),
                 (scale, "scale", '{"**.centre": 5e-7}'),

@@ -16,6 +16,7 @@ from jarp_eqx._core._paths import (
     child_path,
     fixed_fields,
     leaf_parts,
+    never,
     parts,
     shown,
 )
@@ -50,9 +51,8 @@ class Tie(NamedTuple):
 
 
 def find_ties(found: Sequence[Part], given: Mapping[str, Source] | None) -> list[Tie]:
-    paths = [part.path for part in found]
     patterns = Patterns.of(given, "parameters(tie=)", '{"*.width": "0.width"}')
-    if not patterns.check(paths).texts:
+    if not patterns.check(found).texts:
         return []
     for pattern, source in zip(patterns.texts, patterns.values, strict=True):
         if not (callable(source) or (isinstance(source, str) and "*" not in source)):
@@ -61,7 +61,7 @@ def find_ties(found: Sequence[Part], given: Mapping[str, Source] | None) -> list
                 f"the model; got {described(source)}. For a constant, use exclude=."
             )
     sources = [source for source in patterns.values if isinstance(source, str)]
-    Patterns(sources, "parameters(tie=)").check(paths)
+    Patterns(sources, "parameters(tie=)").check(found)
     leaves = {x.path: x for x in leaf_parts(found) if is_shaped(x.value)}
     targets: list[list[tuple[str, str]]] = [[] for _ in patterns.texts]
     is_used = set()
@@ -142,7 +142,7 @@ def _call(
         except Exception as error:
             error.add_note(f"That is the tie of {tie.pattern!r}.")
             raise
-        return {part.path: part.value for part in leaf_parts(parts(tree))}
+        return {part.path: part.value for part in leaf_parts(parts(tree, opens=never))}
 
     # A node may need real arrays, so blanks stand for what is not filled in yet.
     unfilled = [path for path in types if path not in values]

@@ -187,9 +187,3 @@ def log_det_vector(
         slopes = log_slopes(_take(u, place, indices), interval)
         total += slopes.sum(range(total.ndim, slopes.ndim)).astype(total.dtype)
     return total
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def zeros(shape: Shape, dtype: np.dtype) -> Array:
-    """`jnp.zeros`, which would send its zero from the host at each call."""
-    return jnp.zeros(shape, dtype)

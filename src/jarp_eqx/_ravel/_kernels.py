@@ -255,7 +255,7 @@ def join_leaves(
 
 _BATCH = 32
 _BATCHED_TYPES = 4  # each takes one compilation, for a batch of leaves
-_SMALL = 1024
+SMALL = 1024  # entries of a leaf that is quicker to handle on the host
 
 
 def _nearest_integer(xp: ModuleType, x: AnyArray, dtype: np.dtype) -> AnyArray:
@@ -325,7 +325,7 @@ def _cut_on_host(
     """Small leaves of one type go to the device in batches, which is far quicker."""
     leaves: list[Any] = [None] * len(plan.shapes)
     offsets = np.array(plan.offsets)
-    common = [g for g in plan.alike if len(g) >= _BATCH and plan.sizes[g[0]] <= _SMALL]
+    common = [g for g in plan.alike if len(g) >= _BATCH and plan.sizes[g[0]] <= SMALL]
     for group in common[:_BATCHED_TYPES]:
         padded = group + group[: -len(group) % _BATCH]
         entries = offsets[padded][:, None] + np.arange(plan.sizes[group[0]])
@@ -378,3 +378,9 @@ def cut_vector(flat: AnyArray, plan: Plan, override: np.dtype | None) -> list[An
         return _cut_compiled(flat, plan, override)
     with np.errstate(over="ignore"):
         return _cut_on_host(np.asarray(flat), plan, override, target)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def zeros(shape: Shape, dtype: np.dtype) -> jax.Array:
+    """`jnp.zeros`, which would send its zero from the host at each call."""
+    return jnp.zeros(shape, dtype)

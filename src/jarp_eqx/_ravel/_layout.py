@@ -1,8 +1,9 @@
 """The static half of a `Structure`, and how other trees are read against it."""
 
+import bisect
 import collections
 import functools
-import itertools
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import compress
@@ -45,6 +46,7 @@ from jarp_eqx._core._selection import EntryMask, is_by_pattern, no_prefix, sprea
 from jarp_eqx._core._skeleton import roles_of
 from jarp_eqx._ravel._bounds import VectorBounds, real_dtype
 from jarp_eqx._ravel._kernels import (
+    SMALL,
     Plan,
     Shape,
     Vector,
@@ -53,6 +55,7 @@ from jarp_eqx._ravel._kernels import (
     join_leaves,
     plan_for,
     promote,
+    zeros,
 )
 from jarp_eqx._text import Table, described, entry_name, short
 
@@ -198,7 +201,9 @@ class Layout:
             leaves, batch = self.read(tree)
             for index, leaf in enumerate(leaves):
                 if leaf is None or getattr(leaf, "dtype", None) == jax.dtypes.float0:
-                    leaves[index] = np.zeros((*batch, *self.shapes[index]), plan.dtype)
+                    shape = *batch, *self.shapes[index]
+                    is_small = math.prod(shape) <= SMALL
+                    leaves[index] = (np.zeros if is_small else zeros)(shape, plan.dtype)
             leaves = from_host(leaves, self.path_of)
             self._reads += 1
             # Writing a guard takes longer than one check, so it waits for a repeat.
@@ -297,7 +302,9 @@ def _values_to_broadcast(
         values = [value for value, _ in compress(found, layout.in_vector)]
     elif is_by_pattern(given):
         patterns = Patterns(list(given), "broadcast", given.values())
-        values = list(map(patterns.check(layout.leaf_paths).value_at, layout.paths))
+        values = list(
+            map(patterns.check_paths(layout.leaf_paths).value_at, layout.paths)
+        )
         bare = [path for path in layout.paths if patterns.winner(path) is None]
         if bare and default is None:
             raise ValueError(
@@ -338,7 +345,8 @@ def broadcast(layout: Layout, given: PyTree, default: ArrayLike | None) -> jax.A
     leaves, shapes = [], []
     rows = zip(values, layout.shapes, plan.is_split, strict=True)
     for index, (value, shape, is_split) in enumerate(rows):
-        xp: Any = np if isinstance(value, np.ndarray) else jnp
+        is_small = isinstance(value, np.ndarray) and math.prod(shape) <= SMALL
+        xp: Any = np if is_small else jnp
         try:
             leaf = xp.broadcast_to(value, shape)
         except ValueError:
@@ -377,7 +385,13 @@ def entry_names(layout: Layout) -> Iterator[str]:
 
 
 def name_at(layout: Layout, position: int) -> str:
-    return shown(next(itertools.islice(entry_names(layout), position, None)))
+    """The name of one real entry, however many come before it."""
+    leaf = bisect.bisect_right(layout.plan.offsets, position) - 1
+    place = position - layout.plan.offsets[leaf]
+    if entries := layout.entries.get(leaf):
+        place = entries.indices[place]
+    index = np.unravel_index(place, layout.shapes[leaf])
+    return shown(entry_name(layout.paths[leaf], index))
 
 
 def leaf_table(layout: Layout) -> Table:

@@ -32,7 +32,6 @@ from jarp_eqx._core._partition import Flat, flatten_in_order, partition_flat
 from jarp_eqx._core._paths import (
     Part,
     Patterns,
-    always,
     constrains_a_field,
     leaf_parts,
     leaf_paths,
@@ -56,7 +55,6 @@ from jarp_eqx._ravel._bounds import (
     log_det_vector,
     real_dtype,
     unconstrain_vector,
-    zeros,
 )
 from jarp_eqx._ravel._kernels import (
     Plan,
@@ -69,6 +67,7 @@ from jarp_eqx._ravel._kernels import (
     join_leaves,
     plan_for,
     require_narrow_leaves,
+    zeros,
 )
 from jarp_eqx._ravel._layout import (
     MISMATCH,
@@ -512,7 +511,7 @@ def _parts_and_choices(
     """
     is_marked = has_bounds or any(map(constrains_a_field, flat.node_types))
     if is_marked or not (is_predicate(select, tree) and is_nothing(exclude)):
-        found = parts(tree, opens=always)
+        found = parts(tree)
         return found, select_leaves(found, select, exclude, "ravel", is_numeric_leaf)
     if select is eqx.is_array:
         return [], []
@@ -529,7 +528,7 @@ def _bounds_by_leaf(
     if given is None and not any(p.declared and p.declared.bounds for p in found):
         return {}
     patterns = Patterns.of(given, "ravel(bounds=)", '{"**.rate": (0, None)}')
-    patterns.check([part.path for part in found])
+    patterns.check(found)
     by_leaf = {}
     for index, leaf in enumerate(chosen):
         if bounds := bounds_at(found, [leaf], plan.dtypes[index], patterns):

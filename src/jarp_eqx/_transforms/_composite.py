@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from jarp_eqx._core._contexts import overrides
-from jarp_eqx._core._paths import parts
+from jarp_eqx._core._paths import never, parts
 from jarp_eqx._core._skeleton import split
 from jarp_eqx._text import short
 from jarp_eqx._transforms._errors import (
@@ -71,7 +71,7 @@ def _attributes(call: Call) -> dict[str, object]:
         if isinstance(argument, tuple | list) and not split(argument)[0]:
             found[name] = _attribute(argument)
             continue
-        for part in parts(argument, name, as_written=True):
+        for part in parts(argument, name, opens=never, as_written=True):
             is_array = part.is_leaf and eqx.is_array(part.value)
             if not (part.is_node or is_array or part.value is None):
                 found[part.path] = _attribute(part.value)

@@ -12,7 +12,7 @@ from jax.extend.core import Jaxpr
 from jaxtyping import Array
 
 from jarp_eqx._core._metadata import Box
-from jarp_eqx._core._paths import leaf_parts, parts
+from jarp_eqx._core._paths import leaf_parts, never, parts
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _T = TypeVar("_T")
@@ -100,7 +100,7 @@ def leaves_by_path(
     return [
         (part.path.replace(".__self__", ""), part.value)
         for name, value in zip(names, values, strict=True)
-        for part in leaf_parts(parts(value, name))
+        for part in leaf_parts(parts(value, name, opens=never))
     ]
 
 

@@ -8,8 +8,8 @@ import weakref
 from collections.abc import Hashable
 
 from jarp_eqx._core._arrays import abstract, is_shaped
-from jarp_eqx._core._metadata import fingerprint, same
-from jarp_eqx._core._paths import always, parts
+from jarp_eqx._core._metadata import detach, fingerprint, same
+from jarp_eqx._core._paths import parts
 from jarp_eqx._core._skeleton import anchors
 from jarp_eqx._options import option
 from jarp_eqx._text import short
@@ -48,7 +48,7 @@ def outline(call: Call) -> Outline:
     fn, args, kwargs = call
     found: Outline = {}
     for name, argument in {"<function>": fn, **by_name(fn, args, kwargs)}.items():
-        for part in parts(argument, name, opens=always, as_written=True):
+        for part in parts(argument, name, as_written=True):
             value = part.value
             if part.is_node:
                 value = type(value)
@@ -56,7 +56,7 @@ def outline(call: Call) -> Outline:
                 value = abstract(value)
             elif watched := anchors(value):
                 value = _names_only.setdefault(watched[-1], _NameOnly(value))
-            found[part.path] = value
+            found[part.path] = detach(value)
     return found
 
 

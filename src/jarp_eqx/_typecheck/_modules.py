@@ -12,6 +12,7 @@ import jaxtyping
 from jaxtyping import PyTree
 
 from jarp_eqx._core._arrays import is_shaped, one_member
+from jarp_eqx._core._metadata import Box
 from jarp_eqx._core._paths import below
 from jarp_eqx._text import short
 from jarp_eqx._typecheck._annotations import Hint
@@ -33,9 +34,11 @@ class Fields(NamedTuple):
     walks: Mapping[str, Walk]
     reads_fields: bool  # whether an axis may be written as "{field}"
 
-    def values(self, module: object) -> dict[str, object]:
+    def values(self, module: object, with_metadata: bool = True) -> dict[str, object]:
         """The fields that are set, which inside `__init__` need not be all."""
-        values = {name: getattr(module, name, _UNSET) for name in self.walks}
+        state = {} if with_metadata else vars(module)
+        names = (name for name in self.walks if not isinstance(state.get(name), Box))
+        values = {name: getattr(module, name, _UNSET) for name in names}
         return {name: value for name, value in values.items() if value is not _UNSET}
 
     def new_axes(self, module: object) -> Axes:
@@ -73,7 +76,7 @@ def module_walk(fields_of: Callable[[type], Fields], share_axes: bool) -> Walk:
         own = fields.new_axes(value)
         items = [
             (_arrays_only(fields.walks[name]), field, f"{path}.{name}")
-            for name, field in fields.values(value).items()
+            for name, field in fields.values(value, with_metadata=False).items()
         ]
         if mismatch := own.run(lambda: own.check(items)):
             batch = f"jarp.Batch[{type(value).__name__}, 'b']"

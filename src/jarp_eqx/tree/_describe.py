@@ -13,6 +13,7 @@ from jarp_eqx._core._diff import differences
 from jarp_eqx._core._paths import (
     Part,
     marked_fields,
+    never,
     parts,
     shown,
 )
@@ -57,7 +58,7 @@ def describe(tree: PyTree, /) -> Table:
         mode  metadata  'fit'
         total: 1 data (6 elements, 24 bytes), 1 metadata
     """
-    every = parts(tree, as_written=True)
+    every = parts(tree, opens=never, as_written=True)
     found = [part for part in every if not part.is_node]
     arrays = [part.value for part in found if part.is_leaf and is_shaped(part.value)]
     elements = sum(math.prod(array.shape) for array in arrays)

@@ -11,7 +11,6 @@ from jarp_eqx._core._partition import flatten_in_order
 from jarp_eqx._core._paths import (
     Part,
     Patterns,
-    always,
     fixed_fields,
     leaf_parts,
     parts,
@@ -38,13 +37,18 @@ def find(tree: PyTree, patterns: str | Iterable[str], /) -> dict[str, Any]:
         >>> jarp.tree.find(mlp, "layers.*.out_features")
         {'layers.0.out_features': 8, 'layers.1.out_features': 1}
     """
-    wanted, found, matches = Patterns(patterns, "find"), parts(tree, opens=always), {}
+    wanted, matches = Patterns(patterns, "find"), {}
+    found = parts(tree, opens=wanted.may_name_inside)
     for part in found[1:] if found[0].is_node else found:
         if wanted.naming_part(found, part):
             if part.path in matches:
                 raise same_path(part.path)
-            matches[part.path] = part.value
-    wanted.check([part.path for part in found])
+            is_boxed = part.declared and part.in_metadata  # hand out no snapshot
+            owner = found[part.parent].value
+            matches[part.path] = (
+                getattr(owner, str(part.name)) if is_boxed else part.value
+            )
+    wanted.check(found)
     return matches
 
 
@@ -75,10 +79,9 @@ def mask(
         >>> first.weight, first.bias
         (True, False)
     """
-    found = parts(tree, opens=always)
-    paths = [part.path for part in found]
-    wanted = Patterns(patterns, "mask").check(paths)
-    unwanted = Patterns(exclude, "mask(exclude=)").check(paths)
+    found = parts(tree)
+    wanted = Patterns(patterns, "mask").check(found)
+    unwanted = Patterns(exclude, "mask(exclude=)").check(found)
 
     def is_trained(leaf: Part) -> bool:
         return (
@@ -110,9 +113,9 @@ def label(tree: _T, labels: Mapping[str, object], /) -> _T:
         >>> jarp.tree.label(params, {"**": "slow", "head": "fast"})
         {'body.w': 'slow', 'head.w': 'fast'}
     """
-    found = parts(tree, opens=always)
+    found = parts(tree)
     patterns = Patterns.of(labels, "label", '{"**": "slow", "head": "fast"}')
-    patterns.check([part.path for part in found])
+    patterns.check(found)
     spec: PyTreeDef = flatten_in_order(tree).spec
     return spec.unflatten(
         patterns.value_at(leaf.path) if is_shaped(leaf.value) else leaf.value
