@@ -8,6 +8,7 @@ Attribution is a linear estimate, so it can miss, most of all in the first layer
 
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -47,8 +48,8 @@ class LayerNorm(jarp.Module):
 
 
 class Attention(jarp.Module):
-    c_attn: Linear
-    c_proj: Linear
+    c_attn: Callable  # not `Linear`, so that an adapter can take its place
+    c_proj: Callable
     heads: int = jarp.static()
 
     def __call__(self, x):
@@ -118,6 +119,17 @@ def load(file, config):
     return GPT2(h=jarp.tree.stack(parts.pop("h")), **parts)
 
 
+def pretrained():
+    """DistilGPT-2 and its tokenizer, downloaded on first use."""
+    # Imported here, so that the model above can be used without them.
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer
+
+    config = json.loads(Path(hf_hub_download(REPOSITORY, "config.json")).read_text())
+    model = load(hf_hub_download(REPOSITORY, "model.safetensors"), config)
+    return model, Tokenizer.from_pretrained(REPOSITORY).compile()
+
+
 def score(model, tokens, word):
     """The log-probability that `word` comes next."""
     return jax.nn.log_softmax(model(tokens)[-1])[word]
@@ -162,13 +174,7 @@ def draw(panels, title, file):
 
 
 def main(prompt=PROMPT):
-    # Imported here, so that the model above can be used without them.
-    from huggingface_hub import hf_hub_download
-    from tokenizers import Tokenizer
-
-    config = json.loads(Path(hf_hub_download(REPOSITORY, "config.json")).read_text())
-    model = load(hf_hub_download(REPOSITORY, "model.safetensors"), config)
-    tokenizer = Tokenizer.from_pretrained(REPOSITORY).compile()
+    model, tokenizer = pretrained()
     tokens = jnp.array(tokenizer.encode(prompt).ids)
 
     chances, words = jax.lax.top_k(jax.nn.softmax(model(tokens)[-1]), 5)

@@ -1,6 +1,7 @@
-"""The GPT-2 example, with tiny random weights."""
+"""The GPT-2 examples, with tiny random weights."""
 
 import runpy
+import sys
 import types
 
 import jax
@@ -10,6 +11,7 @@ import pytest
 from safetensors.numpy import save_file
 from support import ROOT
 
+import jarp_eqx as jarp
 from jarp_eqx import trace
 
 gpt2 = types.SimpleNamespace(**runpy.run_path(str(ROOT / "examples" / "gpt2.py")))
@@ -136,3 +138,19 @@ def test_attribution_is_the_slope_of_a_patch(model):
 def test_a_file_with_more_layers_than_the_config_is_refused(file):
     with pytest.raises(ValueError, match=r"h\.2\.attn\.c_attn\.weight"):
         gpt2.load(file, CONFIG | {"n_layer": 2})
+
+
+def test_finetuning_trains_the_adapters_and_shares_the_base(model, monkeypatch):
+    monkeypatch.setitem(sys.modules, "gpt2", gpt2)
+    finetune = runpy.run_path(str(ROOT / "examples" / "finetune.py"))
+    adapted = finetune["with_adapters"](model, jax.random.key(0))
+    params, build = jarp.parameters(adapted, select="**.lora_*")
+    assert {*map(id, jax.tree.leaves(build))} == {*map(id, jax.tree.leaves(model))}
+    np.testing.assert_allclose(adapted(jnp.asarray(TOKENS)), model(jnp.asarray(TOKENS)))
+    with jax.numpy_dtype_promotion("standard"):
+        trained = finetune["train"](params, build, [TOKENS[None]] * 60)
+        before, after = (
+            finetune["loss"](p, build, TOKENS[None]) for p in (params, trained)
+        )
+    assert len(trained) == 4
+    assert after < 0.9 * before
