@@ -5,6 +5,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import liblaf.jarp
+import numpy as np
 from jaxtyping import Array, Float, jaxtyped
 from timing import compare
 
@@ -116,3 +117,24 @@ def classes():
         "checked construction",
         {"ours": lambda: Marked(*args), "`jaxtyped` module": lambda: Jaxtyped(*args)},
     )
+
+
+def numpy_batch():
+    """A loop that loads each batch with NumPy while the last step is still running."""
+    weights = [jnp.eye(256)] * 4
+
+    def step(weights, x):
+        def loss(weights):
+            y = x
+            for w in weights:
+                y = jnp.tanh(y @ w)
+            return jnp.mean(y**2)
+
+        return [w - g for w, g in zip(weights, jax.grad(loss)(weights), strict=True)]
+
+    def loop(jit):
+        jitted, rng = jit(step), np.random.default_rng(0)
+        return lambda: jitted(weights, rng.random((512, 256), np.float32))
+
+    contenders = {"ours": loop(jarp.filter_jit), "`jax.jit`": loop(jax.jit)}
+    compare("a step with a NumPy batch", contenders, rounds=31, seconds_per_round=0.2)

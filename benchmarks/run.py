@@ -10,6 +10,7 @@ import control_flow
 import fitting
 import flat
 import jax
+import large
 import paths
 from timing import HEADER, cold, report
 
@@ -22,9 +23,10 @@ def importing():
 
 
 GROUPS = {
-    "calls": [calls.filter_jit, calls.donation, calls.classes],
+    "calls": [calls.filter_jit, calls.donation, calls.numpy_batch, calls.classes],
     "parameters": [fitting.training_step, fitting.many_leaves],
     "ravel": [flat.warm_calls, flat.many_leaves],
+    "large": [large.bounded_vectors, large.entry_mask, large.left_alone],
     "paths": [paths.by_path, paths.batches],
     "lax": [
         control_flow.eager_calls,

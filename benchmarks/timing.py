@@ -64,9 +64,9 @@ def report(case, ours, against, theirs, show=_duration):
     print("| " + " | ".join(row) + " |", flush=True)
 
 
-def compare(case, contenders):
+def compare(case, contenders, **rounds):
     """Report `contenders["ours"]` against each of the others."""
-    times = warm(contenders)
+    times = warm(contenders, **rounds)
     ours = times.pop("ours")
     for name, theirs in times.items():
         report(case, ours, name, theirs)

@@ -88,14 +88,17 @@ def shown(path: str) -> str:
     return path or "<root>"
 
 
-def children(node: PyTree) -> dict[Hashable, PyTree] | None:
-    """A node's children and static values by name, or `None` for a leaf."""
+def children(node: PyTree, is_fresh: bool = False) -> dict[Hashable, PyTree] | None:
+    """A node's children and static values by name, or `None` for a leaf.
+
+    A node `is_fresh` if it was just flattened, and so has noticed any change in place.
+    """
     if not jtu.is_tree_node(type(node)):
         return None
     if isinstance(node, dict) and type(node).__module__ in ("builtins", "collections"):
         return node
     if eqx.Module in type(node).__mro__:  # asking JAX takes several times as long
-        state = vars(node)
+        state = object.__getattribute__(node, "__dict__") if is_fresh else vars(node)
 
         def child(name: str, is_static: bool) -> PyTree:
             stored = state.get(name)
@@ -192,7 +195,8 @@ def parts(
     pending: list[tuple[Any, ...]] = [(path, tree, -1, 0, "", None, False)]
     while pending:
         path, node, parent, depth, name, declared, in_metadata = pending.pop()
-        inside = None if in_metadata and not opens(path, node) else children(node)
+        is_closed = in_metadata and not opens(path, node)
+        inside = None if is_closed else children(node, is_fresh=not in_metadata)
         is_node = inside is not None
         found.append(
             Part(path, node, parent, depth, name, declared, is_node, in_metadata)
