@@ -1,6 +1,7 @@
 """Run every example in the README, the manual and the docstrings as a test."""
 
 import doctest
+import os
 
 import equinox as eqx
 import jax
@@ -12,8 +13,24 @@ from sybil.parsers import markdown, rest
 
 import jarp_eqx as jarp
 
-# The manual and the ecosystem tests shard over these.
-jax.config.update("jax_num_cpu_devices", 8)
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--default-backend",
+        action="store_true",
+        help="run on JAX's default backend, such as a GPU, and not on the CPU",
+    )
+
+
+def pytest_configure(config):
+    # Tests that need several devices take these, whichever backend is the default.
+    jax.config.update("jax_num_cpu_devices", 8)
+    if config.getoption("--default-backend"):
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the workers share it
+        jax.config.update("jax_default_matmul_precision", "highest")
+    else:
+        os.environ["JAX_PLATFORMS"] = "cpu"  # for the processes that tests start
+        jax.config.update("jax_platforms", "cpu")
 
 
 def _docstring_names(namespace):

@@ -1,6 +1,8 @@
 import ast
+import os
 import re
 
+import jax
 import pytest
 from support import ROOT, run_python
 
@@ -99,3 +101,8 @@ def test_the_digits_example():
         f"import runpy; runpy.run_path({str(example)!r}, None, '__main__')"
     )
     assert float(result.stdout.split("held-out accuracy:")[1]) > 0.9
+
+
+def test_the_suite_is_on_the_cpu_unless_it_is_told_otherwise(pytestconfig):
+    is_pinned = jax.config.jax_platforms == os.environ.get("JAX_PLATFORMS") == "cpu"
+    assert is_pinned or pytestconfig.getoption("--default-backend")

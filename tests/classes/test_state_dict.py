@@ -101,7 +101,7 @@ def test_a_cast_never_changes_a_value_in_kind(value, dtype, xp):
 
 
 def test_arrays_take_the_dtype_and_sharding_of_like():
-    mesh = jax.make_mesh((8,), ("i",), (AxisType.Auto,))
+    mesh = jax.make_mesh((8,), ("i",), (AxisType.Auto,), devices=jax.devices("cpu"))
     sharding = NamedSharding(mesh, PartitionSpec("i"))
     like = [
         jax.device_put(jnp.zeros(8, jnp.bfloat16), sharding),
@@ -122,7 +122,9 @@ def test_a_template_under_an_explicit_mesh():
     def make():
         return [jnp.zeros(8), jnp.zeros(8, out_sharding=PartitionSpec("i"))]
 
-    with jax.set_mesh(jax.make_mesh((8,), ("i",), (AxisType.Explicit,))):
+    with jax.set_mesh(
+        jax.make_mesh((8,), ("i",), (AxisType.Explicit,), devices=jax.devices("cpu"))
+    ):
         loaded = load_state_dict(
             eqx.filter_eval_shape(make), dict.fromkeys("01", np.ones(8))
         )

@@ -56,9 +56,7 @@ def test_a_warm_call_sends_nothing_and_compiles_nothing():
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_shardings_are_kept(axis_type):
-    if jax.device_count() < 8:
-        pytest.skip("needs several devices")
-    mesh = jax.make_mesh((8,), ("i",), (axis_type,))
+    mesh = jax.make_mesh((8,), ("i",), (axis_type,), devices=jax.devices("cpu"))
     columns = NamedSharding(mesh, jax.P(None, "i"))
     names = "plain", "bounded", "scaled", "fixed", "tied", "part"
     tree = jax.device_put(dict.fromkeys(names, np.ones((2, 8), "f4")), columns)

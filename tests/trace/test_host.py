@@ -94,7 +94,12 @@ def test_collect_of_a_key_warns(jit):
 @pytest.mark.parametrize("make", [collect, lambda: inject(values={"h": [X]})])
 @pytest.mark.parametrize("jit", [jax.jit, jarp.filter_jit])
 def test_several_devices_are_refused(make, jit):
-    mesh = jax.make_mesh((8,), ("i",), axis_types=(jax.sharding.AxisType.Auto,))
+    mesh = jax.make_mesh(
+        (8,),
+        ("i",),
+        axis_types=(jax.sharding.AxisType.Auto,),
+        devices=jax.devices("cpu"),
+    )
     x = jax.device_put(jnp.ones(8), NamedSharding(mesh, PartitionSpec("i")))
     with pytest.raises(ValueError, match=r"several devices. Use trace.capture"), make():
         jit(mark)(x)

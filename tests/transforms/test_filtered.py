@@ -44,7 +44,12 @@ def test_in_axes_out_axes_and_argnums():
 
 
 def test_shard_map():
-    mesh = jax.make_mesh((8,), ("i",), axis_types=(jax.sharding.AxisType.Auto,))
+    mesh = jax.make_mesh(
+        (8,),
+        ("i",),
+        axis_types=(jax.sharding.AxisType.Auto,),
+        devices=jax.devices("cpu"),
+    )
     total = jarp.filtered(jax.shard_map)(
         lambda x, axis: (jax.lax.psum(x, axis), "summed"),
         mesh=mesh,
