@@ -45,7 +45,8 @@ _LIBRARIES = ("jarp_eqx.", "jax.", "equinox.", "jaxtyping.")
 
 
 def _is_library(frame: types.FrameType) -> bool:
-    return frame.f_globals.get("__name__", "").startswith(_LIBRARIES)
+    name = frame.f_globals.get("__name__", "")
+    return name.startswith(_LIBRARIES) or name == "abc"  # which builds each class
 
 
 def user_frame() -> tuple[types.FrameType, int]:

@@ -1,5 +1,7 @@
 """The options `trainable` and `bounds`, and ints where floats are meant."""
 
+import copy
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -7,7 +9,7 @@ import numpy as np
 import optax
 import pytest
 from jaxtyping import Array, Float, Int, Real, TypeCheckError
-from models import Decay
+from models import Decay, Softplus
 from support import assert_same, compilations, counted
 
 import jarp_eqx as jarp
@@ -173,3 +175,66 @@ def test_many_bounded_fields_take_one_program_at_most(base, size, programs):
 def test_replace_checks_only_the_bounds_of_what_it_changes():
     outside = jax.tree.map(jnp.negative, Decay())
     assert jarp.replace(outside, fraction=0.25).amplitude == -1
+
+
+def test_describe_marks_a_value_outside_its_bounds():
+    outside = (
+        jax.tree.map(lambda x: -3 * x, Decay()),
+        jax.tree.map(jnp.negative, Plain()),
+    )
+    text = repr(jarp.tree.describe(outside))
+    assert "= -3 outside [0, inf]" in text
+    assert "float32[2] outside [0, ...]" in text
+    for inside in (Plain(), jarp.tree.label(Plain(), {"**": jnp.array(7)})):
+        assert "outside" not in repr(jarp.tree.describe(inside))
+
+
+def test_a_selected_fixed_field_gets_no_zero_for_its_gradient():
+    decay, loss = Decay(), lambda d: 3 * d.amplitude + d.offset
+    structure = jarp.ravel(decay, select=["amplitude", "offset"])[1]
+    for each in (structure, copy.copy(structure)):
+        with pytest.raises(ValueError, match=r"offset is in the.*equinox\.filter_grad"):
+            each.ravel(jarp.filter_grad(loss)(decay))
+    assert structure.ravel(eqx.filter_grad(loss)(decay)).tolist() == [3, 1]
+
+
+@pytest.mark.parametrize("base", [jarp.Module, eqx.Module])
+@pytest.mark.parametrize("decorate", [lambda cls: cls, jarp.define(kw_only=True)])
+@pytest.mark.parametrize(
+    ("option", "value", "silence"),
+    [
+        ("trainable", False, True),
+        ("bounds", (0, 2), None),
+        ("transform", Softplus(jnp.zeros(())), None),
+    ],
+)
+def test_a_field_declared_again_loses_its_options(
+    base, decorate, option, value, silence
+):
+    subclasses = []
+
+    @decorate
+    class A(base):
+        k: Array = jarp.array(**{option: value})
+
+        def __init_subclass__(cls):
+            subclasses.append(cls.__name__)
+
+    class Between(A):
+        pass
+
+    for default in (jarp.array(default=1.0), eqx.field(default=1.0), 1.0):
+        message = rf"B\.k is declared again.* {option}.*{option}={silence}"
+        with pytest.warns(UserWarning, match=message) as caught:
+
+            @decorate
+            class B(Between):
+                k: Array = default
+
+        assert [warning.filename for warning in caught] == [__file__]
+    for meant in (value, silence):
+
+        class C(A):
+            k: Array = jarp.array(default=1.0, **{option: meant})
+
+    assert {*subclasses} == {"Between", "B", "C"}

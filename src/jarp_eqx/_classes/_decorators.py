@@ -25,7 +25,11 @@ _DERIVED = {
     *("__dataclass_fields__", "__dataclass_params__", "__replace__"),
 }
 # The methods that we put on a class, and where each keeps the one that it replaced.
-_OUR_WRAPPERS = {"__getattribute__": "replaces", "__check_init__": "written_by_user"}
+_OUR_WRAPPERS = {
+    "__getattribute__": "replaces",
+    "__init_subclass__": "replaces",
+    "__check_init__": "written_by_user",
+}
 
 
 def _body(cls: type, kw_only: bool) -> dict[str, object]:

@@ -17,8 +17,9 @@ from jarp_eqx._core._arrays import flatten, is_data, is_number_list, to_host_arr
 from jarp_eqx._core._bounds import Bounds, BoundsLike, Transform, parse_transform
 from jarp_eqx._core._metadata import detach
 from jarp_eqx._core._partition import flatten_in_order
-from jarp_eqx._core._paths import Declared, Role, below
-from jarp_eqx._typecheck import wants_floats
+from jarp_eqx._core._paths import Declared, Role, below, declared_by
+from jarp_eqx._internals import warn
+from jarp_eqx._typecheck import annotations_of, wants_floats
 
 
 class FieldOptions(TypedDict, total=False):
@@ -42,6 +43,9 @@ class DataOptions(FieldOptions, total=False):
     trainable: bool
     bounds: BoundsLike | None
     transform: Transform | None
+
+
+_CONSTRAINTS = "trainable", "bounds", "transform"
 
 
 def _to_array(
@@ -132,6 +136,52 @@ def _most_derived_with_checks(cls: type) -> type | None:
     return next((base for base, x in checks if hasattr(x, "written_by_user")), None)
 
 
+def _warn_of_lost_options(cls: type) -> None:
+    """A field that is declared again keeps none of its options, as in any dataclass."""
+    for name in annotations_of(cls):
+        bases = (
+            b for b in cls.__mro__[1:] if name in getattr(b, "__dataclass_fields__", ())
+        )
+        if (before := declared_by(next(bases, object)).get(name)) is None:
+            continue
+        new = vars(cls).get(name)
+        written = new.options if isinstance(new, Marker) else {}
+        lost = {}
+        if not before.trainable and "trainable" not in written:
+            lost["trainable=False"] = "trainable=True"
+        if written.keys().isdisjoint({"bounds", "transform"}):
+            for option in ("bounds", "transform"):
+                if getattr(before, option) is not None:
+                    lost[option] = f"{option}=None"
+        if lost and not getattr(new, "metadata", {}).get("static"):
+            warn(
+                f"{cls.__name__}.{name} is declared again, and so loses its "
+                f"{' and '.join(lost)}. Repeat that in its marker, or write "
+                f"{', '.join(lost.values())} there if this is meant."
+            )
+
+
+def _watch_subclasses(owner: Any) -> None:
+    """Give `owner` an `__init_subclass__` that warns, unless it has or inherits one."""
+    if any(
+        hasattr(vars(b).get("__init_subclass__"), "replaces") for b in owner.__mro__
+    ):
+        return
+    own = vars(owner).get("__init_subclass__")
+
+    def __init_subclass__(cls: Any, **kwargs: object) -> None:
+        if own is None:
+            super(owner, cls).__init_subclass__(**kwargs)
+        else:
+            own.__get__(None, cls)(**kwargs)
+        if "__jarp_has_warned__" not in vars(cls):  # a decorator builds it once more
+            cls.__jarp_has_warned__ = True
+            _warn_of_lost_options(cls)
+
+    owner.__init_subclass__ = hook = classmethod(__init_subclass__)
+    hook.replaces = own  # pyright: ignore[reportAttributeAccessIssue]
+
+
 def support_markers(owner: type) -> None:
     open_boxes_on_read(owner, before_post_init=_convert_arrays_early)
 
@@ -149,6 +199,8 @@ class Marker(dataclasses.Field):
         support_markers(owner)
         if self.options.get("bounds") is not None:
             add_checks(owner)
+        if not self.options.keys().isdisjoint(_CONSTRAINTS):
+            _watch_subclasses(owner)
 
     def __setattr__(self, attribute: str, value: object) -> None:
         # `dataclasses` names the field just after `__set_name__`, whose own errors
@@ -188,7 +240,7 @@ def _marker(role: Role, options: DataOptions) -> Any:
     elif "default" in rest and type(rest["default"]).__hash__ is None:
         # Dataclasses refuse such a default, for instances would share it.
         rest["default_factory"] = functools.partial(detach, rest.pop("default"))
-    for name in ("trainable", "bounds", "transform"):
+    for name in _CONSTRAINTS:
         rest.pop(name, None)
     converter = Converter(role, trainable, own=rest.pop("converter", None))
     plain = eqx.field(converter=converter, static=role == "static", **rest)

@@ -51,6 +51,10 @@ def parse_transform(given: Any, subject: str) -> Transform:
     return given
 
 
+def transform_name(transform: Transform) -> str:
+    return type(transform).__name__
+
+
 def real_array(given: object, what: str, subject: str) -> AnyArray:
     """A bound or a scale as an array: NumPy's, unless it is traced."""
     refuse_masked(given, subject)
@@ -224,7 +228,15 @@ def _extremes(arrays: Sequence[Array], axes: Sequence[tuple[int, ...]]) -> list[
 
 
 def check_bounds(items: Iterable[tuple[Bounds, PyTree, str]]) -> None:
-    """Refuse a concrete array or number that lies outside, given with its name.
+    """Refuse a concrete array or number that lies outside, given with its name."""
+    for bounds, value, subject in find_outside(items):
+        raise bounds.refusal(value, functools.partial(entry_name, subject))
+
+
+def find_outside(
+    items: Iterable[tuple[Bounds, PyTree, str]],
+) -> list[tuple[Bounds, AnyArray, str]]:
+    """Those of the items whose value is concrete and breaks its bounds.
 
     However many there are, it waits for the device once, and sends it nothing.
     """
@@ -248,9 +260,8 @@ def check_bounds(items: Iterable[tuple[Bounds, PyTree, str]]) -> None:
         with jax.core.eval_context():  # an outer jit would stage it
             for position, ends in zip(positions, _extremes(arrays, axes), strict=True):
                 to_read[position] = ends
-    for (bounds, value, subject), read in zip(rows, all_gathered(to_read), strict=True):
-        if bounds.outside(read).any():
-            raise bounds.refusal(value, functools.partial(entry_name, subject))
+    pairs = zip(rows, all_gathered(to_read), strict=True)
+    return [row for row, read in pairs if row[0].outside(read).any()]
 
 
 @jax.tree_util.register_dataclass

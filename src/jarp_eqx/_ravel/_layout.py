@@ -42,7 +42,13 @@ from jarp_eqx._core._paths import (
     path_text,
     shown,
 )
-from jarp_eqx._core._selection import EntryMask, is_by_pattern, no_prefix, spread
+from jarp_eqx._core._selection import (
+    EntryMask,
+    is_by_pattern,
+    is_inexact_leaf,
+    no_prefix,
+    spread,
+)
 from jarp_eqx._core._skeleton import roles_of
 from jarp_eqx._ravel._bounds import VectorBounds, real_dtype
 from jarp_eqx._ravel._kernels import (
@@ -77,14 +83,17 @@ class Marked(NamedTuple):
     """The selected leaves, by index, whose fields the vector cannot do justice to."""
 
     transformed: list[int]
+    fixed: set[int]  # those that `filter_grad` gives no gradient, though they have one
 
     @classmethod
     def among(cls, found: Sequence[Part], chosen: Iterable[Part]) -> "Marked":
-        marked = cls([])
+        marked = cls([], set())
         for index, leaf in enumerate(chosen):
             declared = [d for _, d in marked_fields(found, leaf)]
             if any(d.transform is not None for d in declared):
                 marked.transformed.append(index)
+            if is_inexact_leaf(leaf.value) and not all(d.trainable for d in declared):
+                marked.fixed.add(index)
         return marked
 
 
@@ -200,6 +209,13 @@ class Layout:
         if leaves is None:
             leaves, batch = self.read(tree)
             for index, leaf in enumerate(leaves):
+                if leaf is None and index in self.marked.fixed:
+                    raise ValueError(
+                        f"{self.path_of(index)} is in the vector but is None here, as "
+                        "jarp.filter_grad leaves a trainable=False field. Take its "
+                        "gradient with equinox.filter_grad, or with jax.grad of a "
+                        "function of the vector. If zeros are meant, put them there."
+                    )
                 if leaf is None or getattr(leaf, "dtype", None) == jax.dtypes.float0:
                     shape = *batch, *self.shapes[index]
                     is_small = math.prod(shape) <= SMALL

@@ -256,9 +256,10 @@ class Structure(Generic[_T]):
 
         Args:
             tree: The tree. `None` for a selected leaf, as `filter_grad` gives,
-                counts as zeros. A vector that is already flat is returned as it is.
-                That takes precedence, so if the recorded tree is a lone scalar, a batch
-                of one loses its batch axis.
+                counts as zeros, but is an error for a `trainable=False` field. A
+                vector that is already flat is returned as it is. That takes
+                precedence, so if the recorded tree is a lone scalar, a batch of one
+                loses its batch axis.
 
         Examples:
             >>> params = {"w": jnp.ones(2), "n": jnp.array(3)}

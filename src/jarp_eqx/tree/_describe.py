@@ -1,5 +1,6 @@
 """`describe` and `diff`: what JAX sees in a tree, and where two trees differ."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 
@@ -8,9 +9,11 @@ import jax.core
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jarp_eqx._core._arrays import is_deleted, is_numeric, is_shaped
+from jarp_eqx._core._arrays import is_concrete, is_deleted, is_numeric, is_shaped
+from jarp_eqx._core._bounds import find_outside, transform_name
 from jarp_eqx._core._diff import differences
 from jarp_eqx._core._paths import (
+    Declared,
     Part,
     marked_fields,
     never,
@@ -31,10 +34,25 @@ def _is_readable_scalar(array: Array) -> bool:
     return not is_deleted(array)
 
 
+def _constraint(field: Declared, value: PyTree) -> str:
+    if field.bounds is None:
+        return (
+            "" if field.transform is None else f" by {transform_name(field.transform)}"
+        )
+    is_outside = False
+    # Reading an array that spans processes would wait for the others.
+    if not is_concrete(value) or (
+        value.is_fully_addressable and not value.is_deleted()
+    ):
+        with contextlib.suppress(TypeError, ValueError):  # a mask, say, in its place
+            is_outside = bool(find_outside([(field.bounds, value, "")]))
+    return f" {'outside' if is_outside else 'in'} {field.bounds}"
+
+
 def _row(found: Sequence[Part], part: Part) -> tuple[str, ...]:
     path, value = part.path, part.value
     fields = [declared for _, declared in marked_fields(found, part)]
-    bounds = "".join(f" in {field.bounds}" for field in fields if field.bounds)
+    bounds = "".join(_constraint(field, value) for field in fields)
     if part.in_metadata or not is_shaped(value):
         return shown(path), "metadata", short(value) + bounds, ""
     role = "data" if all(field.trainable for field in fields) else "data, fixed"
@@ -47,9 +65,9 @@ def _row(found: Sequence[Part], part: Part) -> tuple[str, ...]:
 def describe(tree: PyTree, /) -> Table:
     """Tabulate a tree's leaves and static fields, as text or in a notebook as HTML.
 
-    It shows the value of each concrete scalar, and marks what is fixed or bounded.
-    Tracers and `jax.ShapeDtypeStruct`s work too. A long table is cut, but its totals
-    count every row.
+    It shows the value of each concrete scalar, and marks what is fixed, bounded, or
+    outside its bounds. Tracers and `jax.ShapeDtypeStruct`s work too. A long table is
+    cut, but its totals count every row.
 
     Examples:
         >>> jarp.tree.describe({"w": jnp.ones((2, 3)), "mode": "fit"})
