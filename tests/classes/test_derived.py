@@ -184,3 +184,21 @@ def test_a_change_warns_of_an_init_false_array_that_it_leaves():
             change()
         assert caught[0].filename == __file__
     assert jarp.replace(mesh, density=5.0, mass=15.0).mass == 15
+
+
+@pytest.mark.parametrize("make", [lambda k: lambda x: k * x, lambda k: lambda x: k])
+def test_a_field_is_a_function_that_closes_over_a_tracer(make):
+    class Source(jarp.Module):
+        x: jax.Array = jarp.array()
+        f: object = jarp.auto()
+        y = jarp.derived(lambda self: self.f(self.x))
+
+    one = jnp.ones(())
+
+    def twice(k):
+        source = Source(one, make(k))
+        return source.y + source.y
+
+    assert jax.value_and_grad(twice)(3.0) == (6, 2)
+    assert jax.vmap(twice)(jnp.arange(2.0)).tolist() == [0, 2]
+    assert jax.jit(twice)(3.0) == 6

@@ -1,6 +1,7 @@
 """The one cache: it never answers for another call, and leaves users' objects alone."""
 
 import dataclasses
+import functools
 import gc
 import weakref
 
@@ -244,3 +245,53 @@ def test_a_donating_call_still_reports_error_if():
     f = jarp.filter_jit(lambda x: eqx.error_if(x, x < 0, "negative"), donate="all")
     with pytest.raises(eqx.EquinoxRuntimeError, match="negative"):
         f(jnp.array(-1))
+
+
+class Listed(eqx.Module):
+    x: jax.Array
+    k: list = eqx.field(static=True)
+
+
+def scaled(m):
+    return m.x.sum() * m.k[0], m
+
+
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("changed", [2, 1.0])
+@pytest.mark.parametrize(
+    "transform",
+    [
+        jarp.filter_jit,
+        jarp.fallback_jit,
+        lambda f: lambda m: jarp.cond(True, f, f, m),
+    ],
+)
+def test_a_list_in_an_earlier_calls_static_field_is_changed(transform, changed, size):
+    f, k = transform(functools.partial(scaled)), [1]
+    for _ in range(2):
+        f(Listed(jnp.ones(1), k))
+    k[0] = changed
+    total, module = f(Listed(jnp.ones(size), [1]))
+    assert (total, repr(module.k)) == (size, "[1]")
+    assert f(Listed(jnp.ones(size), k))[0] == size * changed
+
+
+@dataclasses.dataclass(frozen=True)
+class HashedOnly:
+    k: int = dataclasses.field(compare=False, hash=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class HashedByHand:
+    k: int = dataclasses.field(compare=False)
+
+    def __hash__(self):
+        return self.k
+
+
+@pytest.mark.parametrize("cls", [HashedOnly, HashedByHand])
+def test_metadata_that_only_its_hash_tells_apart(cls):
+    for jit in (eqx.filter_jit, jarp.filter_jit):
+        f = counted(lambda x, c: x * c.k)
+        assert [jit(f)(jnp.ones(()), cls(k)) for k in (2, 3, 2)] == [2, 3, 2]
+        assert len(f.calls) == 2

@@ -9,7 +9,7 @@ import jax.core
 import numpy as np
 from jaxtyping import PyTree
 
-from jarp_eqx._core._arrays import is_deleted
+from jarp_eqx._core._arrays import has_tracers, is_deleted
 from jarp_eqx._core._contexts import Mode, checkpoint_mode, overrides
 from jarp_eqx._core._skeleton import split
 from jarp_eqx._internals import is_of_current_trace
@@ -118,13 +118,19 @@ class derived(Generic[_T]):
             and not any(map(is_deleted, jax.tree.leaves(known.value)))
         ):
             return known.value
-        if any(isinstance(x, jax.core.Tracer) for x in arrays):
+        if has_tracers(arrays):
             value = self.fget(instance)
             if not any(map(is_of_current_trace, arrays)):
                 return value  # it belongs to an inner trace, which ends first
         else:
-            with jax.core.eval_context():  # a concrete object has concrete values
-                value = self.fget(instance)
+            try:
+                with jax.core.eval_context():  # a concrete object has concrete values
+                    value = self.fget(instance)
+                is_traced = has_tracers(value)
+            except jax.errors.UnexpectedTracerError:
+                value, is_traced = None, True
+            if is_traced:  # unless a function in it closes over a tracer
+                return self.fget(instance)
         _known(instance)[self] = _Known(arrays, skeleton.metadata, key, value)
         return value
 

@@ -41,6 +41,14 @@ def _has_own_equality(cls: type) -> bool:
     return not inherited and not is_generated(cls.__eq__)
 
 
+@functools.lru_cache(maxsize=1024)
+def _has_own_hash(cls: type) -> bool:
+    usual = (*_CONTAINERS, float, complex, object)
+    inherited = any(cls.__hash__ is base.__hash__ for base in usual)
+    is_whole = issubclass(cls, eqx.Module | np.generic)  # all that it holds is compared
+    return not (inherited or is_whole or is_generated(cls.__hash__))
+
+
 def compares_by_identity(cls: type) -> bool:
     return cls.__eq__ is object.__eq__ and cls.__hash__ is object.__hash__
 
@@ -65,7 +73,9 @@ def named_parts(value: object) -> dict[Hashable, object]:
     if not dataclasses.is_dataclass(value):
         return {}
     is_module = isinstance(value, eqx.Module)  # whose `==` takes in every field
-    names = (f.name for f in dataclasses.fields(value) if f.compare or is_module)
+    names = (
+        f.name for f in dataclasses.fields(value) if f.compare or f.hash or is_module
+    )
     return {name: getattr(value, name, ...) for name in names}
 
 
@@ -164,7 +174,7 @@ def fingerprint(value: object) -> Hashable:
         return cls, _OwnEquality(value)
     if _has_own_equality(cls) and not isinstance(value, eqx.Module | np.generic):
         return key, _OwnEquality(detach(value))  # it may look at more than the parts
-    return key
+    return (key, hash(value)) if _has_own_hash(cls) and is_hashable(value) else key
 
 
 def same(a: object, b: object) -> bool:

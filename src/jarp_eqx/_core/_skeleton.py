@@ -63,8 +63,8 @@ def roles_of(leaf_types: tuple[type, ...]) -> Roles:
     )
 
 
-def node_key(treedef: PyTreeDef) -> Hashable:
-    """What `==` on treedefs misses: it takes a static `1` or a key `1` for `1.0`."""
+def node_data(treedef: PyTreeDef) -> list[object]:
+    """What the nodes of a tree hold beside their children."""
     found = []
 
     def visit(_: object, data: object) -> None:
@@ -72,10 +72,15 @@ def node_key(treedef: PyTreeDef) -> Hashable:
         if data is not None and not (
             type(data) is list and {*map(type, data)} <= {str}
         ):
-            found.append(fingerprint(data))
+            found.append(data)
 
     treedef.walk(visit, id, range(treedef.num_leaves))
-    return tuple(found)
+    return found
+
+
+def node_key(treedef: PyTreeDef) -> Hashable:
+    """What `==` on treedefs misses: it takes a static `1` or a key `1` for `1.0`."""
+    return tuple(map(fingerprint, node_data(treedef)))
 
 
 def anchors(leaf: Any) -> tuple[object, ...]:

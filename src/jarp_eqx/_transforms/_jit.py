@@ -312,7 +312,7 @@ class FilterJit(eqx.Module):
             program = reference()
             if program and (guard := program.guard) and (found := guard(call)):
                 roles = roles_of(tuple(map(type, found[0])))
-                if not roles.has_metadata:
+                if not (roles.has_metadata or (program.shared and program.is_stale())):
                     return program, found[0], found[1], roles.has_numpy
         arrays, skeleton = split(call)
         program = self._find(call, skeleton)

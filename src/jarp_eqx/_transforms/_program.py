@@ -17,8 +17,8 @@ from jaxtyping import Array, PyTree
 
 from jarp_eqx._core._arrays import is_too_wide
 from jarp_eqx._core._guard import Guard
-from jarp_eqx._core._metadata import detach, is_trackable
-from jarp_eqx._core._skeleton import Skeleton, anchors, getter, split
+from jarp_eqx._core._metadata import can_change, detach, fingerprint, is_trackable
+from jarp_eqx._core._skeleton import Skeleton, anchors, getter, node_data, split
 from jarp_eqx._internals import is_staging
 from jarp_eqx._options import option
 
@@ -73,6 +73,15 @@ class Program:
         self.has_fallback = False  # whether a part of it ran in Python while tracing
         self.failures: Any = None  # see `_fallback._failure`
         self.watchers: list[weakref.ref[Any]] = []
+        # The first call's tree holds these too, and its owner may change them.
+        self.shared = [
+            (data, fingerprint(data))
+            for data in node_data(skeleton.treedef)
+            if can_change(data)
+        ]
+
+    def is_stale(self) -> bool:
+        return any(fingerprint(data) != key for data, key in self.shared)
 
     def run(
         self, arrays: Sequence[object], metadata: Sequence[object], has_numpy: bool
@@ -143,10 +152,17 @@ def find_program(
             in the skeleton: it is dropped when one of them dies.
     """
     key = kind, skeleton.key(), *map(id, only_for)
-    program = programs.get(key) or _store(key, skeleton, build(), only_for)
+
+    def program_at(key: Hashable) -> Program:
+        if (known := programs.get(key)) is not None:
+            if not (known.shared and known.is_stale()):
+                return known
+            programs.pop(key, None)
+        return _store(key, skeleton, build(), only_for)
+
+    program = program_at(key)
     if program.has_fallback and option("fallback") == "raise":
-        key = key, "raise"  # traced anew, so that the fallback raises
-        program = programs.get(key) or _store(key, skeleton, build(), only_for)
+        program = program_at((key, "raise"))  # traced anew, so that the fallback raises
         program.has_fallback = True  # no guard may pick it in another mode
     return program
 
