@@ -71,6 +71,7 @@ def test_an_entry_mask_describes_the_shorter_vector():
 @given(
     arrays(bool, (3, 2)), st.sampled_from([(), (2,), (1, 0)]), st.sampled_from([1, 1j])
 )
+@pytest.mark.filterwarnings("ignore:The vector is empty")
 def test_entry_masks_agree_with_numpy_indexing(mask, batch, unit):
     x = np.where(mask, X * unit, np.nan).astype("f4" if unit == 1 else "c8")
     flat, structure = jarp.ravel({"x": x}, select={"x": mask}, split_complex=True)
@@ -164,6 +165,8 @@ FROZEN = {"m": Frozen(models.Decay())}
         ("**.encoder.offset", "encoder.offset"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The vector is empty")
+@pytest.mark.filterwarnings("ignore:mask.* reaches no floating array")
 def test_a_fixed_field_is_reached_only_by_its_exact_name(pattern, paths):
     expected = [f"m.{path}" for path in paths.split()]
     assert names(FROZEN, pattern) == expected
@@ -246,3 +249,35 @@ def test_an_entry_name_reaches_a_fixed_field_and_yields_to_a_key():
 def test_bad_exclusions_and_entry_names(options, message):
     with pytest.raises(ValueError, match=message):
         jarp.ravel({"k": [jnp.ones(2)]}, **options)
+
+
+MLP = eqx.nn.MLP(2, 2, 2, 1, key=jax.random.key(0))
+PAIR = {"w": jnp.ones(2), "b": jnp.ones(2), "n": jnp.arange(2), "rate": 0.5}
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: jarp.ravel(PAIR, select={"w": False}), "empty.*use exclude="),
+        (lambda: jarp.ravel({"w": PAIR["w"]}, select={"w": False}), "use exclude="),
+        (lambda: jarp.ravel(MLP, select="activation"), "empty.*select=False"),
+        (lambda: jarp.ravel(eqx.filter_eval_shape(lambda: MLP)), "ShapeDtypeStruct"),
+        (lambda: jarp.ravel([MLP, jax.eval_shape(lambda: 1.0)]), "ShapeDtypeStruct"),
+        (lambda: jarp.ravel(PAIR, select=["w", "r*"]), r"'r\*' reaches no array"),
+        (lambda: jarp.parameters(PAIR, select=["w", "n"]), "'n' reaches no array"),
+        (lambda: jarp.tree.mask(MLP, "activation"), "'activation' reaches no floating"),
+        (lambda: jarp.tree.mask(models.Decay(), "off*"), "needs its exact name"),
+        (lambda: jarp.tree.label(PAIR, {"rate": 1}), "'rate' reaches no array"),
+    ],
+)
+def test_a_choice_that_chooses_nothing_warns_at_the_users_line(call, message):
+    with pytest.warns(UserWarning, match=message) as caught:
+        call()
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_an_empty_choice_can_be_meant():
+    assert jarp.ravel(PAIR, select=False)[1].size == jarp.ravel(["a"])[1].size == 0
+    assert jarp.tree.mask(["a"]) == [False]
+    abstract = eqx.filter_eval_shape(lambda: MLP)
+    assert eqx.filter_eval_shape(jarp.ravel, abstract)[0].shape == (12,)

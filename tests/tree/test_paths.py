@@ -131,6 +131,7 @@ def test_the_default_mask_is_python_bools_at_inexact_arrays():
     assert mask(np.ones(1, jnp.bfloat16)) is True
 
 
+@pytest.mark.filterwarnings("ignore:mask. the pattern .steps")
 def test_patterns_and_exclusions():
     assert true_paths(mask(NET, "**.ga*")) == ["blocks.0.gain", "blocks.1.gain"]
     chosen = mask(NET, ["blocks.1", "head", "steps"], exclude="**.bias")

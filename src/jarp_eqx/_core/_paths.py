@@ -11,7 +11,15 @@ import difflib
 import functools
 import heapq
 import re
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    Callable,
+    Container,
+    Hashable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from typing import Any, Literal, NamedTuple, Self
 
 import equinox as eqx
@@ -24,6 +32,7 @@ from jarp_eqx._core._bounds import Bounds, Transform
 from jarp_eqx._core._metadata import Box
 from jarp_eqx._core._partition import flatten_node
 from jarp_eqx._core._skeleton import module_fields
+from jarp_eqx._internals import warn
 from jarp_eqx._text import described
 
 Role = Literal["array", "static", "auto", "plain"]
@@ -433,6 +442,16 @@ class Patterns:
             self.covering(path)
         self.require_matches(paths)
         return self
+
+    def warn_of_idle(self, used: Container[int], what: str) -> None:
+        """Warn of a pattern that matches, but reaches nothing that it could choose."""
+        for index, pattern in enumerate(self.texts):
+            if not (index in used or pattern == "**" or is_false(self.values[index])):
+                warn(
+                    f"{self.subject}: the pattern {pattern!r} reaches no {what}. A "
+                    "Python number is metadata until it is made an array, and a fixed "
+                    "field needs its exact name. If this is meant, drop the pattern."
+                )
 
     def require_matches(self, paths: Iterable[str]) -> None:
         """Refuse a pattern that has not matched, and show the nearest of `paths`."""

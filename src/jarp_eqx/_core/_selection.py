@@ -172,7 +172,7 @@ class _Reader:
         patterns.check(self.found)
         if self.selects:
             self._refuse_metadata_floats(patterns)
-        choices = []
+        choices, used = [], set()
         for leaf in self.leaves:
             reaching = patterns.reaching(leaf.path, self._fixed(leaf))
             whole = max((i for i in reaching if i not in entries), default=-1)
@@ -188,6 +188,13 @@ class _Reader:
                         leaf, choice, entries[index], values[index]
                     )
             choices.append(choice)
+            if choice is not False or (
+                is_shaped(leaf.value) and self.can_take(leaf.value)
+            ):
+                used.update(reaching)
+        # If nothing at all is chosen, the caller says why.
+        if self.selects and any(choice is not False for choice in choices):
+            patterns.warn_of_idle(used, "array that can be chosen")
         return choices
 
     def _split_entry_names(self, texts: list[str]) -> dict[int, tuple[int, ...]]:

@@ -2,7 +2,6 @@
 
 import operator
 import types
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import compress
 from typing import Any, Generic, NoReturn, TypeVar
@@ -48,7 +47,7 @@ from jarp_eqx._core._selection import (
     is_predicate,
     select_leaves,
 )
-from jarp_eqx._internals import ask_predicate, is_staging
+from jarp_eqx._internals import ask_predicate, is_staging, warn
 from jarp_eqx._ravel._bounds import (
     VectorBounds,
     constrain_vector,
@@ -486,12 +485,8 @@ def ravel(
             entries[index] = EntryMask(choice)
             leaves[index] = entries[index].take(leaves[index])
     plan = plan_for(attribute_of_each("shape", leaves), dtypes, bool(split_complex))
-    if not plan.size and any(isinstance(x, float) for x in static.skeleton.metadata):
-        warnings.warn(
-            "The vector is empty, since Python floats are metadata. To take them in, "
-            "pass select=eqx.is_inexact_array_like, or make them arrays.",
-            stacklevel=2,
-        )
+    if not leaves or jax.ShapeDtypeStruct in map(type, static.skeleton.metadata):
+        _warn_of_missing_leaves(flat.leaves, select, exclude, is_empty=not leaves)
     chosen = list(compress(leaf_parts(found), is_chosen))
     by_leaf = _bounds_by_leaf(found, chosen, plan, entries, bounds)
     shapes = tuple(getattr(x, "shape", ()) for x in arrays) if left_out else plan.shapes
@@ -537,6 +532,33 @@ def _bounds_by_leaf(
                 bounds = Bounds(*map(entries[index].take_compact, bounds.sides))
             by_leaf[index] = bounds
     return by_leaf
+
+
+def _warn_of_missing_leaves(
+    leaves: Sequence[object], select: Selection, exclude: Selection, is_empty: bool
+) -> None:
+    is_default = select is eqx.is_array and is_nothing(exclude)
+    if select is False or (isinstance(select, list | tuple) and not select):
+        return
+    if jax.ShapeDtypeStruct in map(type, leaves) and (is_empty or is_default):
+        warn(
+            "ravel leaves out each jax.ShapeDtypeStruct, since it has no values. For "
+            "the size of the vector, use filter_eval_shape(jarp.ravel, tree). If this "
+            "is meant, name the rest in select=."
+        )
+    elif not is_empty:
+        return
+    elif any(eqx.is_array(x) and is_numeric_leaf(x) for x in leaves):
+        warn(
+            "The vector is empty, since every array is fixed or is not selected. What "
+            "select= does not cover stays out, so for all but some arrays use "
+            "exclude=. If this is meant, pass select=False."
+        )
+    elif any(isinstance(x, float) for x in leaves):
+        warn(
+            "The vector is empty, since Python floats are metadata. To take them in, "
+            "pass select=eqx.is_inexact_array_like, or make them arrays."
+        )
 
 
 def _refuse_masked_leaves(tree: PyTree, flat: Flat) -> None:

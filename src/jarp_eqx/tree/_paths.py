@@ -3,19 +3,18 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from jarp_eqx._core._arrays import PyTreeDef, flatten, is_shaped
 from jarp_eqx._core._partition import flatten_in_order
 from jarp_eqx._core._paths import (
-    Part,
     Patterns,
     fixed_fields,
     leaf_parts,
     parts,
     same_path,
 )
+from jarp_eqx._core._selection import is_inexact_leaf
 
 _T = TypeVar("_T")
 
@@ -83,15 +82,15 @@ def mask(
     wanted = Patterns(patterns, "mask").check(found)
     unwanted = Patterns(exclude, "mask(exclude=)").check(found)
 
-    def is_trained(leaf: Part) -> bool:
-        return (
-            is_shaped(leaf.value)
-            and bool(jnp.issubdtype(leaf.value.dtype, jnp.inexact))
-            and wanted.winner(leaf.path, fixed_fields(found, leaf)) is not None
-            and unwanted.winner(leaf.path) is None
-        )
-
-    return flatten(tree)[1].unflatten(map(is_trained, leaf_parts(found)))
+    flags, used = [], set()
+    for leaf in leaf_parts(found):
+        reaching = []
+        if is_shaped(leaf.value) and is_inexact_leaf(leaf.value):
+            reaching = wanted.reaching(leaf.path, fixed_fields(found, leaf))
+        used.update(reaching)
+        flags.append(bool(reaching) and unwanted.winner(leaf.path) is None)
+    wanted.warn_of_idle(used, "floating array to train")
+    return flatten(tree)[1].unflatten(flags)
 
 
 def label(tree: _T, labels: Mapping[str, object], /) -> _T:
@@ -116,6 +115,10 @@ def label(tree: _T, labels: Mapping[str, object], /) -> _T:
     found = parts(tree)
     patterns = Patterns.of(labels, "label", '{"**": "slow", "head": "fast"}')
     patterns.check(found)
+    arrays = (leaf for leaf in leaf_parts(found) if is_shaped(leaf.value))
+    patterns.warn_of_idle(
+        {i for x in arrays for i in patterns.reaching(x.path)}, "array"
+    )
     spec: PyTreeDef = flatten_in_order(tree).spec
     return spec.unflatten(
         patterns.value_at(leaf.path) if is_shaped(leaf.value) else leaf.value
