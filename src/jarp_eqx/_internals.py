@@ -4,6 +4,7 @@ Every function here is a bet on today's JAX, Equinox, jaxtyping or CPython. Each
 what forces the bet, and what happens if a release loses it. None runs at import.
 """
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -95,6 +96,23 @@ def enclosing_locals(qualname: str, names: Collection[str]) -> dict[str, object]
 
 
 # CPython
+
+
+@contextlib.contextmanager
+def ignoring(category: type[Warning], start: str = "") -> Iterator[None]:
+    """Ignore one kind of warning for a while.
+
+    `warnings.catch_warnings` swaps the whole list of filters, and so loses what other
+    threads do meanwhile. We add one filter and take it out again. If Python stops
+    reading that list, the warning shows.
+    """
+    filters: Any = warnings.filters
+    filters.insert(0, own := ("ignore", re.compile(start), category, None, 0))
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):  # the user has reset the filters
+            filters.remove(own)
 
 
 def _origin(method: object) -> str | None:
@@ -258,6 +276,18 @@ def calls_the_host(primitive: Primitive) -> bool:
     If one is renamed, `eqx.error_if` is reported in XLA's words, and later.
     """
     return "callback" in primitive.name or primitive.name == "debug_print"
+
+
+def with_weak_type(array: jax.Array, is_weak: bool) -> jax.Array:
+    """No public function makes a weak array, but the primitive of casts does.
+
+    If its parameters change, this raises.
+    """
+    if jax.typeof(array).weak_type == is_weak:
+        return array
+    return primitives.convert_element_type_p.bind(
+        array, new_dtype=array.dtype, weak_type=is_weak, sharding=None
+    )
 
 
 class _TracerWithHook(jax.Array):

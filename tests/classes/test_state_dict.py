@@ -153,3 +153,71 @@ def test_converters_do_not_run_again_and_jit_can_load():
     assert_same(
         jax.jit(load_state_dict)(Logged(1.0), state_dict(Logged(5.0))), Logged(5.0)
     )
+
+
+class TestExclude:
+    STATE = jarp.state_dict(models.net(1))
+    LIKE = jarp.replace(models.net(2), head=eqx.nn.Linear(4, 7, key=jax.random.key(0)))
+
+    def test_a_pretrained_body_under_a_new_head(self):
+        state = self.STATE | {"head.old": np.ones(1), "pooler.w": np.ones(1)}
+        loaded = jarp.load_state_dict(self.LIKE, state, exclude=["head", "pooler"])
+        assert loaded.head is self.LIKE.head
+        assert_same(loaded.blocks, models.net(1).blocks)
+
+    def test_it_stays_strict_about_the_rest(self):
+        state = self.STATE | {"extra": np.ones(1)}
+        del state["blocks.0.gain"]
+        with pytest.raises(ValueError, match=r"gain: missing.*\n  extra: unexpected"):
+            jarp.load_state_dict(self.LIKE, state, exclude="head")
+        with pytest.raises(ValueError, match="nearest paths are 'head'"):
+            jarp.load_state_dict(self.LIKE, self.STATE, exclude="haed")
+
+
+def test_a_lenient_load_of_nothing_warns():
+    like = {"w": jnp.zeros(1)}
+    with pytest.warns(UserWarning, match=r"nothing.*'w'.*'model\.w'") as caught:
+        jarp.load_state_dict(like, {"model.w": np.ones(1)}, strict=False)
+    assert caught[0].filename == __file__
+    assert_same(jarp.load_state_dict(like, {}, strict=False), like)
+
+
+def test_an_abstract_key_keeps_its_sharding():
+    mesh = jax.make_mesh((8,), ("i",), (AxisType.Auto,), devices=jax.devices("cpu"))
+    rows = jax.NamedSharding(mesh, jax.P("i"))
+    key = jax.ShapeDtypeStruct((8,), jax.random.key(0).dtype, sharding=rows)
+    assert jarp.state_dict([key])["0"] == jax.ShapeDtypeStruct(
+        (8, 2), "u4", sharding=rows
+    )
+
+
+@pytest.mark.parametrize("library", [np, jnp])
+@pytest.mark.parametrize("value", [1000.0, 1000, -np.inf])
+def test_a_value_that_float8_cannot_hold(library, value):
+    like = [jnp.zeros((), jnp.float8_e4m3fn)]
+    assert float(jarp.load_state_dict(like, {"0": library.array(448.0)})[0]) == 448
+    with pytest.raises(ValueError, match="0: a value does not fit float8_e4m3fn"):
+        jarp.load_state_dict(like, {"0": library.array(value)})
+
+
+def test_the_weak_type_is_that_of_like():
+    like = [jnp.asarray(0.5), jnp.float32(0.5)]
+    state = {"0": np.float32(2), "1": jnp.asarray(3.0)}
+    for loaded in (
+        jarp.load_state_dict(like, state),
+        jarp.load_state_dict(jax.eval_shape(lambda: like), state),
+        jax.jit(jarp.load_state_dict)(like, state),
+    ):
+        assert (loaded, jarp.tree.diff(loaded, like)) == ([2, 3], [])
+        assert (loaded[0] * jnp.ones(1, "bfloat16")).dtype == "bfloat16"
+
+
+def test_a_ref_is_saved_by_value_and_loaded_into_a_new_one():
+    saved, like = ({"r": jax.new_ref(jnp.full(2, x))} for x in (1.0, 0.0))
+    state = jarp.state_dict(saved)
+    saved["r"][0] = 9.0
+    loaded = jarp.load_state_dict(like, state)["r"]
+    assert isinstance(loaded, jax.Ref)
+    assert (loaded[...].tolist(), like["r"][...].tolist()) == ([1, 1], [0, 0])
+    with pytest.warns(UserWarning, match=r"lacks the jax\.Ref at r"):
+        assert jarp.load_state_dict(like, {})["r"] is like["r"]

@@ -1,5 +1,6 @@
 """`state_dict` through real file formats."""
 
+import re
 import warnings
 
 import equinox as eqx
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 import safetensors.flax
 import safetensors.numpy
+from jax.experimental.layout import Format, Layout
 from support import ROOT, assert_same
 
 import jarp_eqx as jarp
@@ -31,11 +33,19 @@ def through_npz(state, folder):
         return dict(loaded)
 
 
+def restore_with_orbax(checkpointer, path, like):
+    """The manual's own function."""
+    text = (ROOT / "docs" / "saving.md").read_text()
+    names = {"jax": jax, "jarp": jarp, "np": np}
+    exec(re.search(r"def restore\(.*?(?=```)", text, re.DOTALL)[0], names)
+    return names["restore"](checkpointer, path, like)
+
+
 def through_orbax(state, folder):
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(folder / "state", state)
         checkpointer.wait_until_finished()
-        return checkpointer.restore(folder / "state", state)
+        return restore_with_orbax(checkpointer, folder / "state", state)
 
 
 class Norms(jarp.Module):
@@ -105,3 +115,26 @@ def test_the_stored_keys_and_values_still_load():
     loaded = jarp.load_state_dict(everything(2), stored)
     assert (loaded["epoch"], loaded["net"].blocks[1].scale) == (1, 0.25)
     assert_same(loaded["net"], everything(1)["net"], rtol=1e-6)
+
+
+def test_orbax_casts_nothing_before_we_see_it(tmp_path):
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", jarp.state_dict({"k": jnp.array([0.5])}))
+        checkpointer.wait_until_finished()
+        with pytest.raises(ValueError, match="k: float32 is not cast to int32"):
+            restore_with_orbax(checkpointer, tmp_path / "state", {"k": jnp.array([1])})
+
+
+def test_an_array_in_column_major_order(tmp_path):
+    x = jnp.arange(6.0).reshape(2, 3)
+    columns = jax.device_put(x, Format(Layout((1, 0)), x.sharding))
+    assert_same(through_safetensors(jarp.state_dict([columns]), tmp_path)["0"], x)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_file_that_has_lost_its_dtype(dtype, tmp_path):
+    state = through_npz(jarp.state_dict([jnp.ones(1, "bfloat16")]), tmp_path)
+    with pytest.raises(ValueError, match=r"0: the file has lost the dtype.*\.view\("):
+        jarp.load_state_dict([jnp.zeros(1, dtype)], state)
+    state["0"] = state["0"].view(jnp.bfloat16)
+    assert jarp.load_state_dict([jnp.zeros(1, dtype)], state)[0] == 1

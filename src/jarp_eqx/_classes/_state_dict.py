@@ -1,6 +1,6 @@
 """`state_dict` and `load_state_dict`: a tree's values by name, for any file format."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import equinox as eqx
@@ -15,6 +15,7 @@ from jarp_eqx._classes._storage import box
 from jarp_eqx._core._arrays import (
     NUMBERS,
     can_lose,
+    is_concrete,
     is_key,
     is_numeric,
     is_shaped,
@@ -25,6 +26,7 @@ from jarp_eqx._core._arrays import (
 from jarp_eqx._core._metadata import Box, same
 from jarp_eqx._core._paths import (
     Part,
+    Patterns,
     child_path,
     holds_nodes,
     marked_fields,
@@ -33,7 +35,7 @@ from jarp_eqx._core._paths import (
     shown,
     with_changes,
 )
-from jarp_eqx._internals import state_entry_path
+from jarp_eqx._internals import state_entry_path, warn, with_weak_type
 from jarp_eqx._text import array_type, described
 
 _T = TypeVar("_T")
@@ -45,9 +47,9 @@ def _saved(found: Sequence[Part]) -> dict[str, int]:
     for index, part in enumerate(found):
         keys.append(child_path(keys[part.parent], _name(part, found)) if index else "")
         is_field = part.declared is not None and part.declared.role != "plain"
-        if (part.is_leaf and is_shaped(part.value)) or (
-            type(part.value) in NUMBERS and (part.is_leaf or is_field)
-        ):
+        if (
+            part.is_leaf and (is_shaped(part.value) or isinstance(part.value, jax.Ref))
+        ) or (type(part.value) in NUMBERS and (part.is_leaf or is_field)):
             if keys[index] in saved:
                 raise same_path(keys[index])
             saved[keys[index]] = index
@@ -62,17 +64,25 @@ def _name(part: Part, found: Sequence[Part]) -> object:
     return part.name
 
 
+def _is_row_major(array: Any) -> bool:
+    order = getattr(array.format.layout, "major_to_minor", ())
+    return list(order) == sorted(order)
+
+
 def _stored_form(key: str, value: Any) -> Any:
-    if is_key(value):
-        is_abstract = isinstance(value, jax.ShapeDtypeStruct)
-        return (
-            jax.eval_shape(jax.random.key_data, value)
-            if is_abstract
-            else jax.random.key_data(value)
+    if isinstance(value, jax.Ref):
+        value = value[...]
+    if is_key(value) and isinstance(value, jax.ShapeDtypeStruct):
+        return jax.eval_shape(jax.random.key_data, value).update(
+            sharding=value.sharding
         )
+    if is_key(value):
+        value = jax.random.key_data(value)
+    if is_concrete(value) and not _is_row_major(value):
+        return jnp.copy(value)  # safetensors writes the memory as it lies
     if isinstance(value, jax.Array | jax.ShapeDtypeStruct):
         return value
-    array = np.array(value, order="C")  # safetensors writes the memory as it lies
+    array = np.array(value, order="C")
     if array.dtype.hasobject or isinstance(value, np.ma.MaskedArray):
         raise ValueError(
             f"state_dict: {shown(key)} is {described(value)}, which no plain array "
@@ -84,9 +94,10 @@ def _stored_form(key: str, value: Any) -> Any:
 def state_dict(tree: PyTree, /) -> dict[str, Any]:
     """Give a flat `{path: array}`, ready for safetensors, `numpy.savez` or Orbax.
 
-    It holds every array, with a typed PRNG key as its key data. It also holds, as 0-d
-    NumPy arrays, the Python numbers that are leaves or are the value of a `static()`
-    or `auto()` field. The entries of an `equinox.nn.State` go by their layers' paths.
+    It holds every array, with a typed PRNG key as its key data and a `jax.Ref` as its
+    value. It also holds, as 0-d NumPy arrays, the Python numbers that are leaves or are
+    the value of a `static()` or `auto()` field. The entries of an `equinox.nn.State` go
+    by their layers' paths.
 
     Raises:
         ValueError: If two of those have the same path.
@@ -111,6 +122,12 @@ def _in_dtype(value: Any, dtype: np.dtype) -> Any:
         return value
     if value.dtype == f"V{dtype.itemsize}" and dtype.kind == "V":
         return value.view(dtype)  # `numpy.savez` keeps only the bytes of a bfloat16
+    if value.dtype == f"V{value.dtype.itemsize}":
+        raise _Misfit(
+            f"the file has lost the dtype of these {value.dtype.itemsize}-byte values, "
+            "as numpy.savez does for bfloat16 and float8. Restore it first, as with "
+            ".view(jnp.bfloat16), or save with safetensors"
+        )
     if not (is_numeric(value.dtype) and is_numeric(dtype)) or kind_rank(
         value.dtype
     ) > max(kind_rank(dtype), 1):
@@ -134,15 +151,16 @@ def _as_array(value: Any, like: Any) -> Any:
         array = _in_dtype(value, jax.dtypes.canonicalize_dtype(like.dtype))
     if isinstance(array, np.ndarray):
         array = array.copy()  # JAX may share the memory, which its owner may change
+    is_weak = getattr(like, "weak_type", False)
     if isinstance(like, jax.core.Tracer) or isinstance(array, jax.core.Tracer):
-        return jnp.asarray(array)
+        return with_weak_type(jnp.asarray(array), is_weak)
     # An array that is bound to no device stays free to follow the others.
     is_bound = any(getattr(x, "committed", x is like) for x in (like, array))
     sharding = like.sharding if is_bound else None
     if isinstance(mesh := getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
         sharding = None if mesh.empty else sharding.spec  # pyright: ignore[reportOptionalMemberAccess]
     # Donating the result must not delete the state.
-    return jax.device_put(array, sharding, may_alias=False)
+    return with_weak_type(jax.device_put(array, sharding, may_alias=False), is_weak)
 
 
 def _as_number(value: Any, like: complex, is_static: bool) -> complex:
@@ -163,6 +181,8 @@ def _as_number(value: Any, like: complex, is_static: bool) -> complex:
 
 def _loaded(value: Any, part: Part, found: Sequence[Part]) -> object:
     like = part.value
+    if isinstance(like, jax.Ref):  # a new one, so that `like` stays as it is
+        return jax.new_ref(_loaded(value, part._replace(value=like[...]), found))
     refuse_masked(value, shown(part.path))
     value = jax.random.key_data(value) if is_key(value) else value
     value = value if isinstance(value, jax.Array) else np.asarray(value)
@@ -189,18 +209,35 @@ def _set_fields(module: eqx.Module, changes: dict[str, Any]) -> eqx.Module:
     )
 
 
-def load_state_dict(like: _T, state: Mapping[str, Any], *, strict: bool = True) -> _T:
+def _warn_of_no_match(wanted: Collection[str], state: Mapping[str, Any]) -> None:
+    ours, theirs = next(iter(wanted)), str(next(iter(state)))
+    warn(
+        f"load_state_dict loaded nothing: the tree has keys like {ours!r}, and the "
+        f"state like {theirs!r}. Rename them, as with str.removeprefix. If this is "
+        "meant, pass an empty state."
+    )
+
+
+def load_state_dict(
+    like: _T,
+    state: Mapping[str, Any],
+    *,
+    strict: bool = True,
+    exclude: str | Iterable[str] = (),
+) -> _T:
     """Give a copy of `like` with the values of a [`state_dict`][jarp_eqx.state_dict].
 
-    Arrays take the dtype and sharding of those in `like`, but a float is never cast to
-    an integer. Numbers come back as Python numbers. A `static()` number is only
-    compared, and a number that `state` lacks stays as it is. As in unflatten, no
-    converter or check runs, so whatever was saved can be loaded.
+    Arrays take the dtype, weak type and sharding of those in `like`, but a float is
+    never cast to an integer. Numbers come back as Python numbers. A `static()` number
+    is only compared, and a number that `state` lacks stays as it is. As in unflatten,
+    no converter or check runs, so whatever was saved can be loaded.
 
     Args:
         like: A tree of the right form. It may come from `filter_eval_shape`.
         state: Arrays by path.
         strict: Whether a missing array or an unexpected key is an error.
+        exclude: Patterns for keys to pass over, in `like` and in `state`. There the
+            values of `like` stay.
 
     Raises:
         ValueError: One error that lists all that does not fit.
@@ -217,8 +254,15 @@ def load_state_dict(like: _T, state: Mapping[str, Any], *, strict: bool = True) 
         )
     found = parts(like, opens=holds_nodes)
     saved, new, problems = _saved(found), {}, []
+    excluded = Patterns(exclude, "load_state_dict(exclude=)")
+    if excluded.texts:
+        excluded.check_paths([*(part.path for part in found), *saved, *map(str, state)])
+    if not strict and saved and state and saved.keys().isdisjoint(state):
+        _warn_of_no_match(saved, state)
     for key, index in saved.items():
         part = found[index]
+        if excluded.texts and excluded.covering(key):
+            continue
         if key in state:
             try:
                 if (value := _loaded(state[key], part, found)) is not part.value:
@@ -227,13 +271,22 @@ def load_state_dict(like: _T, state: Mapping[str, Any], *, strict: bool = True) 
                 problems.append(f"{shown(key)}: {misfit}")
         elif strict and is_shaped(part.value):
             problems.append(f"{shown(key)}: missing from the state")
+        elif strict and isinstance(part.value, jax.Ref):  # older files have none
+            warn(
+                f"load_state_dict: the state lacks the jax.Ref at {shown(key)}, which "
+                "keeps its value. If this is meant, name it in exclude=."
+            )
     if strict:
-        problems += [f"{key}: unexpected key" for key in state if key not in saved]
+        extra = (key for key in state if key not in saved)
+        problems += [
+            f"{k}: unexpected key" for k in extra if not excluded.covering(str(k))
+        ]
     if problems:
         advice = "; strict=False allows missing and unexpected keys" * strict
         raise ValueError(
             f"The state does not fit this {type(like).__name__}:\n  "
             + "\n  ".join(problems)
-            + f"\nBuild the tree as it was saved, or rename the keys{advice}."
+            + "\nBuild the tree as it was saved, rename the keys, or pass over some "
+            + f"with exclude={advice}."
         )
     return with_changes(found, new, _set_fields)

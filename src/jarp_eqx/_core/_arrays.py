@@ -185,7 +185,9 @@ def lost_in_cast(x: AnyArray, target: np.dtype, *, may_round: bool = True) -> An
         return (x != scalar(0)) & (x != scalar(1))
     if not is_integer(x.dtype):
         if not is_integer(target):
-            return xp.isfinite(x) & (xp.abs(x) >= scalar(_overflows_at(target)))
+            too_large = xp.abs(x) >= scalar(_overflows_at(target))
+            has_infinity = np.isinf(np.array(np.inf).astype(target))  # float8 may not
+            return too_large & xp.isfinite(x) if has_infinity else too_large
         x, limits = x.astype(float), jnp.iinfo(target)
         return (x != xp.floor(x)) | (x < limits.min) | (x >= float(limits.max + 1))
     own = jnp.iinfo(x.dtype)
