@@ -106,3 +106,8 @@ def test_the_digits_example():
 def test_the_suite_is_on_the_cpu_unless_it_is_told_otherwise(pytestconfig):
     is_pinned = jax.config.jax_platforms == os.environ.get("JAX_PLATFORMS") == "cpu"
     assert is_pinned or pytestconfig.getoption("--default-backend")
+
+
+def test_nothing_swaps_the_warning_filters():
+    texts = [path.read_text() for path in SOURCE.rglob("*.py")]
+    assert not any("catch_warnings(" in text for text in texts)

@@ -5,6 +5,7 @@ import functools
 import inspect
 import logging
 import pickle
+import warnings
 
 import equinox as eqx
 import jax
@@ -482,3 +483,15 @@ def test_lowering_and_calling_share_one_compilation(options, checks):
         jitted.lower(a).compile()(a)
         jitted(b)
     assert len(seen) == 1
+
+
+@pytest.mark.parametrize("checks", [False, True])
+def test_quiet_donation_leaves_the_warning_filters_to_other_threads(checks):
+    def total(x):
+        warnings.filterwarnings("ignore", f"set meanwhile {len(x)}")
+        return (eqx.error_if(x, x[0] < 0, "negative") if checks else x).sum()
+
+    f, count = jarp.filter_jit(total, donate="all"), len(warnings.filters)
+    assert [f(jnp.ones(n)) for n in (2, 2, 3)] == [2, 2, 3]
+    added = [entry[1].pattern for entry in warnings.filters[:-count]]
+    assert added == ["set meanwhile 3", "set meanwhile 2"]

@@ -8,7 +8,6 @@ import enum
 import functools
 import itertools
 import threading
-import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -29,6 +28,7 @@ from jaxtyping import PyTree
 from jarp_eqx._core._arrays import TOO_DEEP, PyTreeDef
 from jarp_eqx._core._metadata import is_trackable, picklable
 from jarp_eqx._core._skeleton import Skeleton, module_fields, split_leaves
+from jarp_eqx._internals import ignoring
 from jarp_eqx._text import short
 
 _NAMESPACE = "jarp_eqx"
@@ -52,7 +52,7 @@ def _unflatten_node(one_level: PyTreeDef, children: Iterable[PyTree]) -> PyTree:
 
 def _register(cls: type) -> None:
     # optree warns when a named tuple is registered, but JAX may have its own rule.
-    with _lock, warnings.catch_warnings(action="ignore"):
+    with _lock, ignoring(UserWarning, "PyTree type"):
         if cls not in _known:
             optree.register_pytree_node(
                 cls,

@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import functools
 import pkgutil
-import warnings
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import (
@@ -33,6 +32,7 @@ from jarp_eqx._core._skeleton import Skeleton, roles_of, split
 from jarp_eqx._internals import (
     calls_the_host,
     hide_our_frames,
+    ignoring,
     is_compiling,
     jit_inside,
 )
@@ -121,12 +121,13 @@ class EquinoxJit:
         def trace(first: tuple[Array, ...], rest: tuple[Array, ...]) -> Output:
             return _trace_call((*rest[:start], *first, *rest[start:]))
 
-        jitted: Any = eqx.filter_jit(named(trace, name_of(fn)), **options)
-        self.jitted, self.regroup = jitted, regroup
         donate = options.get("donate", "none")
-        self._is_quiet = donate.startswith("all")
         others = {name: value for name, value in options.items() if name != "donate"}
-        # They count only on an outermost jit, and JAX refuses some on any other.
+        # To keep quiet, Equinox would use `catch_warnings`, which threads cannot share.
+        self._is_quiet, loud = donate.startswith("all"), donate.replace("all", "warn")
+        jitted: Any = eqx.filter_jit(named(trace, name_of(fn)), donate=loud, **others)
+        self.jitted, self.regroup = jitted, regroup
+        # Options count only on an outermost jit, and JAX refuses some on any other.
         inner: Any = eqx.filter_jit(trace) if others else jitted
         first, rest = regroup(range(len(split(call)[0])))
         donated = first * (donate in ("all", "warn")) + rest * (donate != "none")
@@ -140,13 +141,15 @@ class EquinoxJit:
         _follow_equinox_clear_caches()
 
     def __call__(self, *arrays: Array) -> Output:
+        if not self._is_quiet:
+            return self._run(arrays)
+        with ignoring(UserWarning, "Some donated buffers were not"):
+            return self._run(arrays)
+
+    def _run(self, arrays: Sequence[Array]) -> Output:
         if shortcut := self._shortcut:
             try:
-                if not self._is_quiet:
-                    return shortcut(*arrays)
-                with warnings.catch_warnings():
-                    warnings.filterwarnings("ignore", "Some donated buffers were not")
-                    return shortcut(*arrays)
+                return shortcut(*arrays)
             except _NeedsEquinox:
                 self._shortcut = None
         return self.jitted(*self.regroup(arrays))
