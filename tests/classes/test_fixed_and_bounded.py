@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jaxtyping import Array, Float, Int, Real, TypeCheckError
+from jaxtyping import Array, Complex, Float, Inexact, Int, Real, TypeCheckError
 from models import Decay, Softplus
 from support import assert_same, compilations, counted
 
@@ -130,20 +130,28 @@ def test_describe_shows_scalars_and_marks():
         (Float[Array, ""], 50, jnp.float32(50)),
         ("Float[Array, ' n'] | None", [0, 1], jnp.array([0.0, 1.0])),
         (dict[str, Float[Array, ""]], {"a": 10**20}, {"a": jnp.float32(1e20)}),
+        (Float[Array, " n"], np.arange(2), jnp.array([0.0, 1.0])),
+        (Float[Array, " n"], [np.int64(2**40), 1], jnp.array([2.0**40, 1])),
+        (Complex[Array, ""], 0, jnp.complex64(0)),
+        (Complex[Array, " n"], [0.5, 1j], jnp.array([0.5, 1j])),
+        (Complex[Array, " n"], np.ones(1), jnp.ones(1, "c8")),
+        (Inexact[Array, ""], 1, jnp.float32(1)),
         (Int[Array, ""], 50, jnp.int32(50)),
         (Real[Array, ""], 50, jnp.int32(50)),
         (Float[Array, ""] | Array, 50, jnp.int32(50)),
     ],
 )
-def test_python_ints_become_floats_where_only_floats_fit(hint, value, expected, base):
+def test_numbers_take_the_kind_that_the_annotation_asks_for(
+    hint, value, expected, base
+):
     class A(base):
         k: hint = jarp.array()
 
     assert_same([A(value).k, jarp.replace(A(value), k=value).k], [expected] * 2)
 
 
-@pytest.mark.parametrize("value", [np.array(1), jnp.array(1), True])
-def test_integer_arrays_and_bools_stay_what_they_are(value):
+@pytest.mark.parametrize("value", [np.array(2**24 + 1), jnp.array(1), True, np.True_])
+def test_jax_integers_bools_and_what_would_be_rounded_stay_what_they_are(value):
     with pytest.raises(TypeCheckError, match=r"Decay\.offset"):
         Decay(offset=value)
 

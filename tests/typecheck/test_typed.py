@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import jaxtyping
 import pytest
+from jax.experimental import sparse
 from jaxtyping import Array, Float, Int, PyTree, TypeCheckError
 from support import counted
 
@@ -295,3 +296,18 @@ def charge(price: Unknown, count: int): ...
             a.pick(1)
     with pytest.raises(TypeCheckError, match="argument count"):
         names["charge"]("any", "one")
+
+
+@pytest.mark.parametrize("array_type", [sparse.BCOO, typing.Any])
+def test_a_pytree_of_sparse_matrices(array_type):
+    @jarp.typed
+    def f(matrices: PyTree[Float[array_type, "n n"]]):
+        return len(matrices)
+
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        two, three = sparse.eye(2), sparse.eye(3)
+    assert f([two, two]) == 2
+    with pytest.raises(
+        TypeCheckError, match=r"matrices\.1: .*set by argument matrices"
+    ):
+        f([two, three])

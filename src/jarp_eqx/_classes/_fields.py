@@ -9,17 +9,25 @@ from typing import Any, Literal, TypedDict, Unpack
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import PyTree
 
 from jarp_eqx._classes._replace import check_new_module
 from jarp_eqx._classes._storage import box, open_boxes_on_read
-from jarp_eqx._core._arrays import flatten, is_data, is_number_list, to_host_array
+from jarp_eqx._core._arrays import (
+    flatten,
+    is_data,
+    is_number_list,
+    kind_rank,
+    lost_in_cast,
+    to_host_array,
+)
 from jarp_eqx._core._bounds import Bounds, BoundsLike, Transform, parse_transform
 from jarp_eqx._core._metadata import detach
 from jarp_eqx._core._partition import flatten_in_order
 from jarp_eqx._core._paths import Declared, Role, below, declared_by
 from jarp_eqx._internals import warn
-from jarp_eqx._typecheck import annotations_of, wants_floats
+from jarp_eqx._typecheck import annotations_of, inexact_kind
 
 
 class FieldOptions(TypedDict, total=False):
@@ -48,26 +56,42 @@ class DataOptions(FieldOptions, total=False):
 _CONSTRAINTS = "trainable", "bounds", "transform"
 
 
+_WantedKind = Callable[[], type[float | complex] | None]
+
+
+def _widened(value: Any, kind: type[float | complex]) -> object:
+    """A Python number or NumPy array as floats or complex ones, if none is lost."""
+    if type(value) in (int, float):
+        return kind(value)
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
+    dtype = jax.dtypes.canonicalize_dtype(kind)
+    if not 1 <= kind_rank(value.dtype) < kind_rank(dtype):
+        return value
+    is_lost = lost_in_cast(np.asarray(value), dtype, may_round=False).any()
+    return value if is_lost else value.astype(dtype)
+
+
 def _to_array(
-    value: object, subject: str, wants_floats: Callable[[], bool]
+    value: object, subject: str, wanted_kind: _WantedKind
 ) -> jax.Array | jax.ShapeDtypeStruct:
     if isinstance(value, jax.Array):
         weak = getattr(value, "weak_type", False)
         return jax.lax.convert_element_type(value, value.dtype) if weak else value
     if isinstance(value, jax.ShapeDtypeStruct):
         return value
-    if isinstance(value, int | list) and wants_floats():
-        value = jax.tree.map(lambda x: float(x) if type(x) is int else x, value)
+    if kind := wanted_kind():
+        value = jax.tree.map(functools.partial(_widened, kind=kind), value)
     return jnp.asarray(to_host_array(value, subject))
 
 
-def _to_arrays(value: PyTree, subject: str, wants_floats: Callable[[], bool]) -> PyTree:
+def _to_arrays(value: PyTree, subject: str, wanted_kind: _WantedKind) -> PyTree:
     if not jax.tree_util.is_tree_node(type(value)):
-        return _to_array(value, subject, wants_floats)
+        return _to_array(value, subject, wanted_kind)
     flatten(value)  # refuses a cycle
     # optree, unlike `jax.tree.map`, keeps the order of dicts.
     return flatten_in_order(value, is_number_list).spec.unflatten(
-        _to_array(leaf, below(subject, keys), wants_floats)
+        _to_array(leaf, below(subject, keys), wanted_kind)
         for keys, leaf in jax.tree.leaves_with_path(value, is_number_list)
     )
 
@@ -78,18 +102,18 @@ class Converter(Declared):
 
     own: Callable[[Any], object] | None = None
     subject: str = "field"
-    # Asked at the first Python int, when the names in the field's annotation exist.
-    wants_floats: Callable[[], bool] = bool
+    # Asked at the first conversion, when the names in the field's annotation exist.
+    wanted_kind: _WantedKind = lambda: None
 
     def __call__(self, value: Any) -> Any:
         if self.own is not None:
             value = self.own(value)
         if self.role == "array" and self.bounds is None:
-            value = _to_arrays(value, self.subject, self.wants_floats)
+            value = _to_arrays(value, self.subject, self.wanted_kind)
         elif self.role == "array":
             # Under jit a number would become a tracer, whose bounds cannot be checked.
             with jax.ensure_compile_time_eval():
-                value = _to_arrays(value, self.subject, self.wants_floats)
+                value = _to_arrays(value, self.subject, self.wanted_kind)
         if self.role == "static" or (self.role == "auto" and not is_data(value)):
             return box(value, self.subject)
         return value
@@ -195,7 +219,7 @@ class Marker(dataclasses.Field):
     def __set_name__(self, owner: type, name: str) -> None:
         converter: Converter = self.metadata["converter"]
         converter.subject = f"{owner.__name__}.{name}"
-        converter.wants_floats = functools.cache(lambda: wants_floats(owner, name))
+        converter.wanted_kind = functools.cache(lambda: inexact_kind(owner, name))
         support_markers(owner)
         if self.options.get("bounds") is not None:
             add_checks(owner)
@@ -256,8 +280,9 @@ def array(**options: Unpack[DataOptions]) -> Any:
 
     A number, a NumPy array or a nested list of numbers becomes one JAX array that
     is not weakly typed. `None` and `jax.ShapeDtypeStruct` pass. Any other PyTree
-    keeps its structure and has its leaves converted. Python ints become floats if the
-    annotation asks for floats. The options are those of [`field`][jarp_eqx.field].
+    keeps its structure and has its leaves converted. Python numbers and NumPy arrays
+    become floats, or complex, if the annotation asks for that and no value is lost. The
+    options are those of [`field`][jarp_eqx.field].
 
     Examples:
         >>> class Spring(eqx.Module):

@@ -8,7 +8,7 @@ from jarp_eqx._typecheck._annotations import (
     Hint,
     annotations_of,
     enclosing_names,
-    wants_floats,
+    inexact_kind,
 )
 from jarp_eqx._typecheck._axes import Mismatch
 from jarp_eqx._typecheck._hints import Check, compile_hint, fields_of
@@ -25,7 +25,7 @@ __all__ = [
     "compile_hint",
     "enclosing_names",
     "fields_of",
+    "inexact_kind",
     "on_tracers",
     "typed",
-    "wants_floats",
 ]

@@ -130,10 +130,14 @@ def _dtype_names(hint: Hint, seen: set[int]) -> Iterator[str]:
         yield from _dtype_names(argument, seen)
 
 
-def wants_floats(owner: type, name: str) -> bool:
+def inexact_kind(owner: type, name: str) -> type[float | complex] | None:
+    """What a field's annotation asks for, if it takes no integers."""
     # A plain Equinox module is not checked, and may have any annotation at all.
     with contextlib.suppress(Exception):
         hint = Namespace.of_field(owner, name).resolve(annotations_of(owner)[name])
         names = " ".join(_dtype_names(hint, set()))
-        return "float" in names and "int" not in names
-    return False
+        if "int" not in names:
+            return (
+                float if "float" in names else complex if "complex" in names else None
+            )
+    return None

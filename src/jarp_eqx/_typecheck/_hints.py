@@ -10,7 +10,6 @@ import dataclasses
 import functools
 import types
 import typing
-import warnings
 import weakref
 from collections import abc
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -21,6 +20,7 @@ import jax
 import jaxtyping
 
 from jarp_eqx._core._paths import below
+from jarp_eqx._internals import ignoring
 from jarp_eqx._typecheck._annotations import Hint, Namespace, annotations_of
 from jarp_eqx._typecheck._axes import Axes, Mismatch, Walk, hint_text
 from jarp_eqx._typecheck._modules import Fields, Leading, batch_walk, module_walk
@@ -55,7 +55,7 @@ def beartype_walk(hint: Hint) -> Walk:
     # Importing beartype is slow, so it waits for the first check.
     from beartype import BeartypeConf
     from beartype.door import is_bearable
-    from beartype.roar import BeartypeException
+    from beartype.roar import BeartypeException, BeartypeWarning
 
     conf, known = BeartypeConf(is_pep484_tower=True), hint
     if typing.get_origin(hint) is type and typing.get_args(hint):
@@ -64,7 +64,7 @@ def beartype_walk(hint: Hint) -> Walk:
 
     try:
         # beartype warns about older spellings of a hint when it first sees them.
-        with warnings.catch_warnings(action="ignore"):
+        with ignoring(BeartypeWarning):
             is_bearable(None, known, conf=conf)
     except BeartypeException:  # a hint that it cannot check, such as a protocol
         return accept
@@ -369,9 +369,10 @@ class Compiler:
         is_array = _is_subclass(cls, jaxtyping.AbstractArray) and "?" not in cls.dim_str
         if not is_array and not _is_subclass(cls, eqx.Module):
             return beartype_walk(hint)
-        leaves = leaves_walk(
-            self.compile(leaf), lambda node: not is_array and isinstance(node, cls)
-        )
+        # An array type may be a node itself, as a sparse matrix is.
+        whole = cls.array_type if is_array else cls
+        is_leaf = _is_array_like if whole is Any else lambda x: isinstance(x, whole)
+        leaves = leaves_walk(self.compile(leaf), is_leaf)
         leaves = undone_if_refused(leaves)
         if hint.structure is None:
             return leaves
