@@ -6,8 +6,8 @@ import html
 import inspect
 import itertools
 import reprlib
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -78,16 +78,33 @@ def _one_line(text: str) -> str:
     return text if text.isprintable() else repr(text)[1:-1]
 
 
+class Cell(NamedTuple):
+    """What a table shows, where `to_dict` is to give something else."""
+
+    text: str
+    value: object
+
+
+def _text_of(cell: object) -> str:
+    return cell.text if isinstance(cell, Cell) else number(cell)
+
+
+def _value_of(cell: object) -> object:
+    value = cell.value if isinstance(cell, Cell) else cell
+    return value.item() if isinstance(value, np.generic) else value
+
+
 class Table:
     """Rows that print as aligned text, and as HTML in a notebook.
 
-    Only the first `limit` rows are read. The last `num_numeric` columns hold numbers.
+    Only the first `limit` rows are read, until `to_dict` asks for the others. The last
+    `num_numeric` columns hold numbers.
     """
 
     def __init__(
         self,
         header: Sequence[str],
-        rows: Iterable[Sequence[object]],
+        read_rows: Callable[[], Iterable[Sequence[object]]],
         total_rows: int,
         summary: str = "",
         num_numeric: int = 1,
@@ -95,7 +112,23 @@ class Table:
     ) -> None:
         self.header, self.total_rows = header, total_rows
         self.summary, self.num_numeric = summary, num_numeric
-        self.rows = [tuple(map(number, row)) for row in itertools.islice(rows, limit)]
+        first = list(itertools.islice(read_rows(), limit))
+        self.rows = [tuple(map(_text_of, row)) for row in first]
+        self._read_rows = read_rows if total_rows > limit else first.copy
+
+    def to_dict(self) -> dict[str, list[Any]]:
+        """Give every row, as columns by name, with the numbers unrounded.
+
+        It is ready for `pandas.DataFrame`.
+        """
+        if len(set(self.header)) < len(self.header):
+            raise ValueError(f"Two columns are called {self.header[0]!r}. Rename one.")
+        rows = list(self._read_rows())
+        columns = enumerate(self.header)
+        return {name: [_value_of(row[i]) for row in rows] for i, name in columns}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Table) and repr(self) == repr(other)
 
     def _footer(self) -> list[str]:
         rest = self.total_rows - len(self.rows)

@@ -109,3 +109,26 @@ def test_misuse():
         jarp.Builder()
     with pytest.raises(AttributeError, match="immutable"):
         BUILD.offset = 1
+
+
+def test_the_table():
+    _, build = models.fit()
+    assert repr(build).splitlines() == [
+        "path                role    value          rule",
+        "decays.0.amplitude  free    float32[]      in [0, inf]",
+        "decays.0.fraction   free    float32[]      in [0, 1]",
+        "decays.0.offset     fixed   float32[] = 3",
+        "decays.1.amplitude  tied    float32[]      to decays.0.amplitude",
+        "decays.1.fraction   tied    float32[]      to <function half_of_the_first>",
+        "decays.1.offset     fixed   float32[] = 0",
+        "mesh.x              free    float32[1,2]   by Softplus",
+        "mesh.k              1 free  float32[2]     scale 2",
+        "others.0            fixed   key<fry>[]",
+        "others.1            free    bfloat16[1]",
+        "others.2            fixed   int64[2]",
+        "Builder: 6 parameters in 5 arrays; 4 fixed, 2 tied",
+    ]
+    assert "to &lt;function half_of_the_first&gt;" in build._repr_html_()
+    texts = [repr(jax.tree.map(str, build))]
+    jax.eval_shape(lambda traced: texts.append(repr(traced)), build)
+    assert all("in [..., inf]" in text for text in texts)

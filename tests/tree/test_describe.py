@@ -1,5 +1,6 @@
 import functools
 import html.parser
+import pickle
 
 import equinox as eqx
 import jax
@@ -71,3 +72,54 @@ def test_html_keeps_text_as_text(show):
     page = Tags(show({key: jnp.ones(1), "v": "<img src=x>"})._repr_html_())
     assert page.tags == {"table", "thead", "tbody", "tfoot", "tr", "th", "td"}
     assert key in page.text
+
+
+def test_to_dict_has_every_row_and_rounds_nothing():
+    third = np.float32(1 / 3)
+    tree = {"x": jnp.asarray(third), "w": jnp.ones(500), "k": 1 / 7, "s": ["a"] * 60}
+    columns = describe(tree).to_dict()
+    assert {name: column[:4] for name, column in columns.items()} == {
+        "path": ["x", "w", "k", "s.0"],
+        "role": ["data", "data", "metadata", "metadata"],
+        "value": [third, "float32[500]", 1 / 7, "'a'"],
+        "bytes": [4, 2000, None, None],
+    }
+    assert columns["path"][-1] == "s.59"
+    assert pickle.loads(pickle.dumps(describe(tree))) == describe(tree) != describe([1])
+
+
+def test_to_dict_of_a_table_by_entry():
+    flat, structure = jarp.ravel({"w": jnp.arange(1200.0)})
+    errors = np.full(1200, 1 / 3)
+    table = structure.table(value=flat, stderr=errors)
+    errors[:] = 0
+    last = {name: column[-1] for name, column in table.to_dict().items()}
+    assert last == {"name": "w[1199]", "value": 1199, "stderr": 1 / 3}
+    with pytest.raises(ValueError, match="Two columns are called 'name'"):
+        structure.table(name=flat).to_dict()
+
+
+class TestInANotebook:
+    def test_a_module_shows_its_values_and_marks(self):
+        page = models.Decay(2, 0.25, 3)._repr_html_()
+        for text in ("Decay", "= 2 in [0, inf]", "= 0.25 in [0, 1]", "data, fixed"):
+            assert text in page
+        assert repr(models.Decay()).startswith("Decay(amplitude=f32[], ")
+
+    def test_a_large_model_stays_short_and_text_stays_text(self):
+        class Many(jarp.Module):
+            parts: dict
+
+        Many.__name__ = "<img>"
+        page = Many({f"<img {i}>": "<img>" for i in range(5000)})._repr_html_()
+        assert (page.count("<tr>"), "<img" in page) == (52, False)
+
+    @pytest.mark.parametrize("name", ["__repr__", "_repr_latex_", "_repr_html_"])
+    def test_a_display_of_the_users_wins(self, name):
+        own = {name: lambda self: "own"}
+        classes = [type(jarp.Module)("A", (jarp.Module,), own)]
+        classes += [jarp.define(type("A", (), own))]
+        if name != "__repr__":
+            classes += [type(jarp.Module)("A", (jarp.Module, type("B", (), own)), {})]
+        for cls in classes:
+            assert cls()._repr_html_() == ("own" if name == "_repr_html_" else None)

@@ -3,6 +3,8 @@
 import copy
 import copyreg
 import dataclasses
+import html
+import re
 import types
 import weakref
 from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, dataclass_transform
@@ -21,6 +23,7 @@ from jarp_eqx._classes._fields import (
 )
 from jarp_eqx._classes._replace import replace
 from jarp_eqx._typecheck import Hint, annotations_of, enclosing_names
+from jarp_eqx.tree._describe import describe
 
 if TYPE_CHECKING:
     from equinox._module._module import _ModuleMeta as EquinoxMeta
@@ -150,6 +153,16 @@ class Module(eqx.Module, metaclass=ModuleMeta):
     """
 
     __jarp_kind__ = "frozen"
+
+    def _repr_html_(self) -> str | None:
+        """The `describe` table, for notebooks, unless the class has its own display."""
+        if inherited := getattr(super(), "_repr_html_", None):
+            return inherited()
+        cls = type(self)
+        own = [name for name in dir(cls) if re.fullmatch(r"_repr_\w+_", name)]
+        if len(own) > 1 or cls.__repr__ is not eqx.Module.__repr__:
+            return None
+        return f"<code>{html.escape(cls.__name__)}</code>{describe(self)._repr_html_()}"
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         reduced = super().__reduce_ex__(max(int(protocol), 2))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, NoReturn, TypeVar
 
@@ -18,6 +19,7 @@ from jarp_eqx._core._arrays import (
     at_least_float32,
     has_tracers,
     is_complex,
+    is_concrete,
     kind_rank,
 )
 from jarp_eqx._core._bounds import (
@@ -29,6 +31,7 @@ from jarp_eqx._core._bounds import (
 )
 from jarp_eqx._core._metadata import Box
 from jarp_eqx._core._partition import Static
+from jarp_eqx._core._paths import shown
 from jarp_eqx._core._selection import (
     EntryMask,
 )
@@ -37,7 +40,8 @@ from jarp_eqx._parameters._ties import (
     Tie,
     fill_ties,
 )
-from jarp_eqx._text import described
+from jarp_eqx._text import Table, described, short
+from jarp_eqx.tree._describe import value_cell
 from jarp_eqx.tree._partition import combine
 
 _T = TypeVar("_T")
@@ -99,6 +103,22 @@ class ValueMap:
             x, is_valid = unconstrain(x, self.bounds)
         return x if self.scale is None else x / self.scale.astype(x.dtype), is_valid
 
+    def __str__(self) -> str:
+        def text(array: Any, end: str = "") -> str:
+            is_one = is_concrete(array) and array.size == 1
+            return end if array is None else f"{array.item():g}" if is_one else "..."
+
+        if self.transform is not None:
+            skeleton = self.transform[1].skeleton
+            return (
+                f"by {(skeleton.treedef.type or type(skeleton.metadata[0])).__name__}"
+            )
+        notes = [] if self.scale is None else [f"scale {text(self.scale)}"]
+        if bounds := self.bounds:
+            sides = text(bounds.lower, "-inf"), text(bounds.upper, "inf")
+            notes.append("in [{}, {}]".format(*sides))
+        return ", ".join(notes)
+
     def log_det_terms(self, u: Array) -> Iterator[Array]:
         if self.transform is not None:
             yield combine(*self.transform).log_abs_det_jacobian(u, self(u))
@@ -114,6 +134,7 @@ class Builder(Generic[_T]):
 
     It is a picklable PyTree, so pass it to any jit as an ordinary argument. Its leaves
     are the arrays that are not free, at `fixed.<path>`, and the bounds and scales.
+    It prints as a table of what is free, fixed, bounded, transformed and tied.
 
     Examples:
         >>> line = {"slope": jnp.float32(2), "offset": jnp.float32(0)}
@@ -208,6 +229,41 @@ class Builder(Generic[_T]):
                     "Cast them."
                 )
         return {path: _in_dtype(params[path], types[path][1]) for path in types}
+
+    def _rows(self) -> Iterator[tuple[object, ...]]:
+        recipe = self._recipe
+        sources = {
+            path: place if isinstance(tie.source, str) else short(tie.source)
+            for tie in recipe.ties
+            for path, place in tie.targets
+        }
+        for path, (shape, dtype) in recipe.arrays.items():
+            role, value = "free", short(jax.ShapeDtypeStruct(shape, dtype))
+            rule = str(self._maps.get(path, ""))
+            if path in sources:
+                role, rule = "tied", f"to {sources[path]}"
+            elif mask := recipe.masks.get(path):
+                role = f"{mask.indices.size:,} free"
+            elif path not in recipe.params:
+                role, value = "fixed", value_cell(self._fixed[path])
+            yield shown(path), role, value, rule
+
+    def _table(self) -> Table:
+        recipe = self._recipe
+        count = sum(math.prod(shape) for shape, _ in recipe.params.values())
+        tied = sum(len(tie.targets) for tie in recipe.ties)
+        summary = (
+            f"Builder: {count:,} parameters in {len(recipe.params):,} arrays; "
+            f"{len(recipe.arrays) - len(recipe.params) - tied:,} fixed, {tied:,} tied"
+        )
+        header = "path", "role", "value", "rule"
+        return Table(header, self._rows, len(recipe.arrays), summary, num_numeric=0)
+
+    def __repr__(self) -> str:
+        return repr(self._table())
+
+    def _repr_html_(self) -> str:
+        return self._table()._repr_html_()
 
     def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
         recipe = self._recipe

@@ -415,7 +415,7 @@ def leaf_table(layout: Layout) -> Table:
     rows = zip(layout.paths, plan.dtypes, layout.shapes, plan.slices, strict=True)
     return Table(
         header=("path", "dtype", "shape", "slice"),
-        rows=(
+        read_rows=lambda: (
             (
                 shown(path),
                 dtype,
@@ -430,6 +430,10 @@ def leaf_table(layout: Layout) -> Table:
     )
 
 
+def _entry_rows(layout: Layout, columns: Sequence[np.ndarray]) -> Iterator[Any]:
+    return zip(map(shown, entry_names(layout)), *columns, strict=True)
+
+
 def entry_table(layout: Layout, columns: Mapping[str, Vector]) -> Table:
     size, cells = layout.plan.size, []
     for name, column in columns.items():
@@ -438,11 +442,10 @@ def entry_table(layout: Layout, columns: Mapping[str, Vector]) -> Table:
                 f"The column {name!r} needs one value for each of the {size} entries, "
                 f"got {described(column)}. For a tree, pass structure.ravel(tree)."
             )
-        cells.append(np.asarray(column))
-    rows = zip(map(shown, entry_names(layout)), *cells, strict=True)
+        cells.append(np.array(column))  # a solver goes on changing its own
     return Table(
         header=("name", *columns),
-        rows=rows,
+        read_rows=functools.partial(_entry_rows, layout, cells),
         total_rows=size,
         num_numeric=len(columns),
         limit=_MAX_ENTRY_ROWS,

@@ -349,7 +349,7 @@ class Structure(Generic[_T]):
     def table(self, /, **columns: Vector) -> Table:
         """Tabulate vectors by entry, as text or in a notebook as HTML.
 
-        The table is cut after 1,000 rows.
+        The table is cut after 1,000 rows. Its `to_dict()` has all of them, unrounded.
 
         Examples:
             >>> flat, structure = jarp.ravel({"rate": jnp.array([0.5, 2.0])})

@@ -1,15 +1,22 @@
 """`describe` and `diff`: what JAX sees in a tree, and where two trees differ."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.core
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jarp_eqx._core._arrays import is_concrete, is_deleted, is_numeric, is_shaped
+from jarp_eqx._core._arrays import (
+    is_concrete,
+    is_deleted,
+    is_numeric,
+    is_python_number,
+    is_shaped,
+)
 from jarp_eqx._core._bounds import find_outside, transform_name
 from jarp_eqx._core._diff import differences
 from jarp_eqx._core._paths import (
@@ -20,7 +27,7 @@ from jarp_eqx._core._paths import (
     parts,
     shown,
 )
-from jarp_eqx._text import Table, number, short
+from jarp_eqx._text import Cell, Table, number, short
 
 
 def _bytes(array: Array) -> int:
@@ -49,17 +56,26 @@ def _constraint(field: Declared, value: PyTree) -> str:
     return f" {'outside' if is_outside else 'in'} {field.bounds}"
 
 
-def _row(found: Sequence[Part], part: Part) -> tuple[str, ...]:
-    path, value = part.path, part.value
-    fields = [declared for _, declared in marked_fields(found, part)]
-    bounds = "".join(_constraint(field, value) for field in fields)
-    if part.in_metadata or not is_shaped(value):
-        return shown(path), "metadata", short(value) + bounds, ""
-    role = "data" if all(field.trainable for field in fields) else "data, fixed"
+def value_cell(value: PyTree, note: str = "") -> Cell:
+    """An array's type with its value if it is a scalar, or the gist of metadata."""
     text = short(value) + (" (weak)" if getattr(value, "weak_type", False) else "")
-    if _is_readable_scalar(value):
-        text += f" = {number(np.asarray(value)[()])}"
-    return shown(path), role, text + bounds, f"{_bytes(value):,}"
+    if is_shaped(value) and _is_readable_scalar(value):
+        scalar = np.asarray(value)[()]
+        return Cell(f"{text} = {number(scalar)}{note}", scalar)
+    return Cell(text + note, value if is_python_number(value) else text + note)
+
+
+def _rows(found: Sequence[Part]) -> Iterator[tuple[object, ...]]:
+    for part in found:
+        if part.is_node:
+            continue
+        fields = [declared for _, declared in marked_fields(found, part)]
+        note = "".join(_constraint(field, part.value) for field in fields)
+        role, size = "metadata", Cell("", None)
+        if part.is_leaf and is_shaped(part.value):
+            role = "data" if all(field.trainable for field in fields) else "data, fixed"
+            size = Cell(f"{_bytes(part.value):,}", _bytes(part.value))
+        yield shown(part.path), role, value_cell(part.value, note), size
 
 
 def describe(tree: PyTree, /) -> Table:
@@ -67,7 +83,7 @@ def describe(tree: PyTree, /) -> Table:
 
     It shows the value of each concrete scalar, and marks what is fixed, bounded, or
     outside its bounds. Tracers and `jax.ShapeDtypeStruct`s work too. A long table is
-    cut, but its totals count every row.
+    cut, but its totals count every row, and so does its `to_dict()`, for pandas.
 
     Examples:
         >>> jarp.tree.describe({"w": jnp.ones((2, 3)), "mode": "fit"})
@@ -82,7 +98,7 @@ def describe(tree: PyTree, /) -> Table:
     elements = sum(math.prod(array.shape) for array in arrays)
     return Table(
         header=("path", "role", "value", "bytes"),
-        rows=(_row(every, part) for part in found),
+        read_rows=functools.partial(_rows, every),
         total_rows=len(found),
         summary=f"total: {len(arrays):,} data ({elements:,} elements, "
         f"{sum(map(_bytes, arrays)):,} bytes), {len(found) - len(arrays):,} metadata",
