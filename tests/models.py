@@ -109,11 +109,11 @@ def half_of_the_first(tree):
     return tree["decays"][0].fraction / 2
 
 
-def fit():
+def fit(*others):
     """A builder with every option."""
     decays = [Decay(2, 0.5, offset=3), Decay()]
     tree = {"decays": decays, "mesh": Mesh([[1, 2]], [5, 6]), "f": jax.nn.relu}
-    tree["others"] = jax.random.key(0), jnp.ones(1, "bfloat16"), np.arange(2)
+    tree["others"] = *others, jnp.ones(1, "bfloat16"), np.arange(2)
     return jarp.parameters(
         tree,
         exclude="mesh.k[0]",

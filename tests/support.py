@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -14,6 +15,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+import jarp_eqx as jarp
 
 ROOT = Path(__file__).parent.parent
 
@@ -97,3 +100,11 @@ def run_python(code, check=True, **environment):
     )
     assert not check or result.returncode == 0, result.stderr
     return result
+
+
+def restore_with_orbax(checkpointer, path, like):
+    """The manual's own function."""
+    text = (ROOT / "docs" / "saving.md").read_text()
+    names = {"jax": jax, "jarp": jarp, "np": np}
+    exec(re.search(r"def restore\(.*?(?=```)", text, re.DOTALL)[0], names)
+    return names["restore"](checkpointer, path, like)

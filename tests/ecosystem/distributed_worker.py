@@ -15,6 +15,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxlib import _jax
 from jaxtyping import Array, Float
+from support import restore_with_orbax
 
 import jarp_eqx as jarp
 from jarp_eqx import trace
@@ -63,7 +64,7 @@ def through_orbax(state, like, folder):
     ):
         checkpointer.save(folder, state)
         checkpointer.wait_until_finished()
-        return checkpointer.restore(folder, like)
+        return restore_with_orbax(checkpointer, folder, like)
 
 
 def work(model, x, folder):
@@ -72,8 +73,8 @@ def work(model, x, folder):
     flat, structure = jarp.ravel(trained)
     jitted_flat, jitted_structure = jarp.filter_jit(jarp.ravel)(trained)
     like = jarp.replace(model, offset=0 * model.offset, rate=0.5)
-    state = through_orbax(jarp.state_dict(trained), jarp.state_dict(like), folder)
-    restored = jarp.load_state_dict(like, state)
+    restored = through_orbax(jarp.state_dict(trained), like, folder)
+    params, build = jarp.parameters(trained)
     capture = trace.capture(loss, "h")
     _, values = capture(model, x)
     return {
@@ -87,6 +88,7 @@ def work(model, x, folder):
         "unconstrain": structure.unconstrain(flat),
         "donation": after_donation(like),
         "capture": (values["h"][0], jarp.filter_jit(capture)(model, x)),
+        "parameters": (params, build(params), build.log_det(params)),
         "orbax": (restored, restored.rate),
     }
 

@@ -1,6 +1,5 @@
 """`state_dict` through real file formats."""
 
-import re
 import warnings
 
 import equinox as eqx
@@ -12,7 +11,7 @@ import pytest
 import safetensors.flax
 import safetensors.numpy
 from jax.experimental.layout import Format, Layout
-from support import ROOT, assert_same
+from support import ROOT, assert_same, restore_with_orbax
 
 import jarp_eqx as jarp
 
@@ -31,14 +30,6 @@ def through_npz(state, folder):
     np.savez(folder / "state.npz", **state)
     with np.load(folder / "state.npz") as loaded:
         return dict(loaded)
-
-
-def restore_with_orbax(checkpointer, path, like):
-    """The manual's own function."""
-    text = (ROOT / "docs" / "saving.md").read_text()
-    names = {"jax": jax, "jarp": jarp, "np": np}
-    exec(re.search(r"def restore\(.*?(?=```)", text, re.DOTALL)[0], names)
-    return names["restore"](checkpointer, path, like)
 
 
 def through_orbax(state, folder):

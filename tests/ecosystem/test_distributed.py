@@ -28,6 +28,7 @@ def reports(tmp_path_factory):
     # gRPC would send even loopback traffic to a proxy.
     env = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
     env |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    env["PYTHONPATH"] = str(SCRIPT.parent.parent)
     logs, processes = [folder / f"{rank}.log" for rank in (0, 1)], []
     try:
         for rank, log in enumerate(logs):
@@ -66,6 +67,7 @@ def alone(tmp_path_factory):
         "donation",
         "capture",
         "orbax",
+        "parameters",
     ],
 )
 def test_equal_to_one_process(reports, alone, name):

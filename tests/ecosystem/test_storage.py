@@ -12,6 +12,7 @@ import pytest
 from support import ROOT, assert_same, run_python
 
 import jarp_eqx as jarp
+from jarp_eqx._parameters import _builder
 from jarp_eqx._ravel import _structure
 
 STORED = ROOT / "tests" / "stored"
@@ -99,15 +100,27 @@ def test_format_2_opens():
     assert (tree["x"].tolist(), tree["decay"].offset) == ([0, 8, 9], 3)
 
 
-def test_a_later_format_is_refused():
+def test_format_3_opens():
+    loaded, build = pickle.loads((STORED / "format_3.pickle").read_bytes())
+    assert loaded == bounded_structure()
+    params, expected = models.fit()
+    assert repr(build) == repr(expected)
+    assert_same(build(params), expected(params))
+
+
+@pytest.mark.parametrize("load", [_structure.load, _builder.load])
+def test_a_later_format_is_refused(load):
     with pytest.raises(ValueError, match="Upgrade jarp-eqx"):
-        _structure.load(4)
+        load(4)
 
 
-def test_new_pickles_name_only_the_modules_that_old_ones_do():
+def test_new_pickles_name_only_the_documented_modules():
     functions = jarp.filter_jit(models.layer()), jarp.filter_grad(models.layer)
-    data = pickle.dumps((objects(), bounded_structure(), functions), protocol=0)
+    data = pickle.dumps(
+        (objects(), bounded_structure(), functions, models.fit()), protocol=0
+    )
     assert set(re.findall(rb"jarp_eqx\.([\w.]+)", data)) == {
         *(b"tree._metadata", b"tree._partition", b"_classes._storage"),
+        b"_parameters._builder",
         *(b"_ravel._structure", b"_transforms._jit", b"_transforms._grad"),
     }

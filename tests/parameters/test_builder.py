@@ -79,7 +79,7 @@ def test_shardings_are_kept(axis_type):
     "clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
 )
 def test_it_pickles(clone):
-    params, build = models.fit()
+    params, build = models.fit(jax.random.key(0))
     params = jax.tree.map(lambda u: u + 1, params)
     assert_same(clone(build)(params), build(params))
     assert clone(build).log_det(params) == build.log_det(params)
@@ -112,7 +112,7 @@ def test_misuse():
 
 
 def test_the_table():
-    _, build = models.fit()
+    _, build = models.fit(jax.random.key(0))
     assert repr(build).splitlines() == [
         "path                role    value          rule",
         "decays.0.amplitude  free    float32[]      in [0, inf]",
