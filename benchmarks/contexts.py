@@ -40,7 +40,7 @@ def collecting():
         return run
 
     times = warm({length: collect(length) for length in (1000, 10_000)}, rounds=21)
-    report("`collect`, 10,000 steps", times[10_000], "1,000 steps", times[1000])
+    report("`collect`, 10,000 steps", times[10_000], {"1,000 steps": times[1000]})
 
 
 def many_blocks():
@@ -60,7 +60,7 @@ def many_blocks():
     for name, a, b in zip(
         ("Python allocations", "programs"), later, before, strict=True
     ):
-        report(f"{name} after 1,000 blocks", a, "before them", b, "{:,}".format)
+        report(f"{name} after 1,000 blocks", a, {"before them": b}, "{:,}".format)
 
 
 def capturing():

@@ -55,8 +55,8 @@ def large_carries():
     times = warm(loops, rounds=21, seconds_per_round=0.1)
     ours = times[jarp.lax, 3000]
     case = "`fori_loop` outside jit, 3,000 leaves"
-    report(case, ours, "300 leaves", times[jarp.lax, 300])
-    report(case, ours, "`jax.lax`", times[jax.lax, 3000])
+    report(case, ours, {"300 leaves": times[jarp.lax, 300]})
+    report(case, ours, {"`jax.lax`": times[jax.lax, 3000]})
 
 
 def first_true_index():
@@ -70,4 +70,4 @@ def first_true_index():
         )
         for module in ("jarp_eqx", "liblaf.jarp")
     )
-    report("first `first_true_index`, 800 conditions", ours, "liblaf-jarp", peer)
+    report("first `first_true_index`, 800 conditions", ours, {"liblaf-jarp": peer})

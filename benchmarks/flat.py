@@ -51,9 +51,9 @@ def _first_calls(module, count):
 def many_leaves():
     ours, peer = _first_calls("jarp_eqx", 3000), _first_calls("liblaf.jarp", 3000)
     for name, a, b in zip(("ravel", "unravel"), ours, peer, strict=True):
-        report(f"first `{name}`, 3,000 leaves", a, "liblaf-jarp", b)
+        report(f"first `{name}`, 3,000 leaves", a, {"liblaf-jarp": b})
     larger = sum(_first_calls("jarp_eqx", 30_000))
-    report("first round trip, 30,000 leaves", larger, "3,000 leaves", sum(ours))
+    report("first round trip, 30,000 leaves", larger, {"3,000 leaves": sum(ours)})
 
     def round_trip(count):
         tree = _arrays(count)
@@ -68,4 +68,4 @@ def many_leaves():
     times = warm(sizes, rounds=21, seconds_per_round=0.2)  # several calls of each size
     for count in (100, 1000, 10_000):
         case = f"warm round trip, {count:,} leaves"
-        report(case, times[count], f"{count // 10:,} leaves", times[count // 10])
+        report(case, times[count], {f"{count // 10:,} leaves": times[count // 10]})

@@ -47,7 +47,7 @@ def _bounded_vector(size, text):
         ("`constrain`", _peak(ravel()[1].constrain, u)),
     ]:
         case = f"peak memory of that {name}"
-        report(case, peak, "the vector", u.nbytes, lambda n: f"{n / 1e6:.3g} MB")
+        report(case, peak, {"the vector": u.nbytes}, lambda n: f"{n / 1e6:.3g} MB")
 
 
 def bounded_vectors():

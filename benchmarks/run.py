@@ -19,7 +19,7 @@ def importing():
     dependencies = "import beartype, equinox, jax, jaxtyping, numpy, optree"
     pairs = [cold("", "import jarp_eqx") + cold("", dependencies) for _ in range(11)]
     ours, theirs = map(statistics.median, zip(*pairs, strict=True))
-    report("`import jarp_eqx`", ours, "its dependencies", theirs)
+    report("`import jarp_eqx`", ours, {"its dependencies": theirs})
 
 
 GROUPS = {

@@ -56,23 +56,23 @@ def _duration(seconds):
             return f"{seconds / size:.3g} {unit}"
 
 
-HEADER = "| Case | Ours | Against | Theirs | Ratio |\n|---|--:|---|--:|--:|"
+HEADER = "| Case | Ours | Ratio |\n|---|--:|---|"
 
 
-def report(case, ours, against, theirs, show=_duration):
-    row = (case, show(ours), against, show(theirs), f"{ours / theirs:.3g}")
-    print("| " + " | ".join(row) + " |", flush=True)
+def report(case, ours, others, show=_duration):
+    ratios = (f"**{ours / theirs:.3g}** {name}" for name, theirs in others.items())
+    print(f"| {case} | {show(ours)} | {'; '.join(ratios)} |", flush=True)
 
 
 def compare(case, contenders, **rounds):
     """Report `contenders["ours"]` against each of the others."""
     times = warm(contenders, **rounds)
-    ours = times.pop("ours")
-    for name, theirs in times.items():
-        report(case, ours, name, theirs)
+    report(case, times.pop("ours"), times)
 
 
 def growth(case, prepare, small, large, unit):
     """Report the call that `prepare(large)` gives against that of `prepare(small)`."""
     times = warm({n: prepare(n) for n in (small, large)}, 15, seconds_per_round=0.1)
-    report(f"{case}, {large:,} {unit}", times[large], f"{small:,} {unit}", times[small])
+    report(
+        f"{case}, {large:,} {unit}", times[large], {f"{small:,} {unit}": times[small]}
+    )
