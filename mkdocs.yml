@@ -16,6 +16,7 @@ nav:
   - Save: saving.md
   - Notebooks:
       - notebooks/training.ipynb
+      - notebooks/global_fit.ipynb
       - notebooks/ode_fit.ipynb
       - notebooks/spring_mesh.ipynb
       - notebooks/control_flow.ipynb
