@@ -126,7 +126,7 @@ def test_the_table():
         "others.0            fixed   key<fry>[]",
         "others.1            free    bfloat16[1]",
         "others.2            fixed   int64[2]",
-        "Builder: 6 parameters in 5 arrays; 4 fixed, 2 tied",
+        "Builder: 6 free entries; arrays fixed: 4, tied: 2",
     ]
     assert "to &lt;function half_of_the_first&gt;" in build._repr_html_()
     texts = [repr(jax.tree.map(str, build))]

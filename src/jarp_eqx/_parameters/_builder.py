@@ -253,8 +253,8 @@ class Builder(Generic[_T]):
         count = sum(math.prod(shape) for shape, _ in recipe.params.values())
         tied = sum(len(tie.targets) for tie in recipe.ties)
         summary = (
-            f"Builder: {count:,} parameters in {len(recipe.params):,} arrays; "
-            f"{len(recipe.arrays) - len(recipe.params) - tied:,} fixed, {tied:,} tied"
+            f"Builder: {count:,} free entries; arrays fixed: "
+            f"{len(recipe.arrays) - len(recipe.params) - tied:,}, tied: {tied:,}"
         )
         header = "path", "role", "value", "rule"
         return Table(header, self._rows, len(recipe.arrays), summary, num_numeric=0)
