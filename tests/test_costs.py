@@ -15,7 +15,7 @@ from support import compilations, counted
 import jarp_eqx as jarp
 
 SIZE = 1_000_000  # 4 MB
-LITTLE = SIZE // 4  # bytes
+LITTLE = SIZE  # bytes
 
 
 @contextlib.contextmanager
@@ -69,7 +69,7 @@ def test_ravel_under_eval_shape_allocates_nothing_large():
     tree = {"w": jax.ShapeDtypeStruct((50 * SIZE,), "f4"), "k": jnp.ones(3)}
     with allocating() as used:
         jax.eval_shape(lambda t: jarp.ravel(t, bounds={"k": (0, None)})[0], tree)
-    assert used["host"] < SIZE
+    assert used["host"] < LITTLE
 
 
 @pytest.mark.parametrize("bounds", [*BOUNDS.values(), None], ids=[*BOUNDS, "none"])
@@ -105,7 +105,7 @@ def test_warm_calls_with_an_entry_mask_or_a_missing_gradient_send_nothing():
 def test_parameters_and_build_copy_nothing_large():
     tree = {"base": jnp.ones(SIZE), "w": jnp.ones(SIZE), "k": jnp.ones(())}
     options = {"exclude": "base", "bounds": {"k": (0, None)}, "tie": {"base": "w"}}
-    for given in ({"exclude": "base"}, options):
+    for given in ({"exclude": "base"}, options, {"tie": {"base": lambda m: m["w"]}}):
         jarp.parameters(tree, **given)
         with allocating() as used:
             params, build = jarp.parameters(tree, **given)

@@ -179,6 +179,8 @@ def test_a_lenient_load_of_nothing_warns():
     with pytest.warns(UserWarning, match=r"nothing.*'w'.*'model\.w'") as caught:
         jarp.load_state_dict(like, {"model.w": np.ones(1)}, strict=False)
     assert caught[0].filename == __file__
+    with pytest.warns(UserWarning, match="loaded nothing"):
+        jarp.load_state_dict(like | {"h": 1}, {"h": 1}, exclude="h", strict=False)
     assert_same(jarp.load_state_dict(like, {}, strict=False), like)
 
 

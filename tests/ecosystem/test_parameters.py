@@ -235,3 +235,12 @@ def test_numpyros_transforms_are_checked_shared_and_pickled():
         jarp.parameters({"w": jnp.full(3, 0.4)}, transform=transform)
     with pytest.raises(TypeError, match=r"pass biject_to\(constraint\)"):
         jarp.parameters(shares, transform={"w": constraints.simplex})
+
+
+@pytest.mark.parametrize("x", [0.0, 1e-3])
+@pytest.mark.parametrize(
+    "support", [constraints.interval(-0.5, 3.0), constraints.greater_than(-100.0)]
+)
+def test_a_start_near_zero_is_in_the_range_of_its_transform(x, support):
+    params, build = jarp.parameters([jnp.array(x)], transform={"0": biject_to(support)})
+    assert build(params)[0] == pytest.approx(x, abs=1e-4)

@@ -279,3 +279,19 @@ def test_a_structure_cannot_map_a_field_with_a_transform():
         with pytest.raises(ValueError, match=r"shares has a trans.*jarp\.parameters"):
             use()
     assert jarp.ravel(Mix(), exclude="shares")[1].lower.tolist() == [0]
+
+
+@pytest.mark.parametrize(("x", "bounds"), [(1.0, (-1e9, 1e9)), (5e-7, (-1e3, None))])
+def test_bounds_too_wide_to_resolve_the_start_warn(x, bounds):
+    with pytest.warns(UserWarning, match="bounds of a are so far.*Write None"):
+        jarp.parameters({"a": jnp.array(x)}, bounds={"a": bounds})
+    jarp.parameters({"a": jnp.zeros(2)}, bounds={"a": (-1, 3)})
+
+
+def test_abstract_params_keep_their_sharding_and_cannot_be_built():
+    sharding = jax.device_put(0, jax.devices("cpu")[1]).sharding
+    tree = {"a": jax.ShapeDtypeStruct((2,), "bfloat16", sharding=sharding)}
+    params, build = jarp.parameters(tree, bounds={"a": (0, None)})
+    assert params == {"a": jax.ShapeDtypeStruct((2,), "f4", sharding=sharding)}
+    with pytest.raises(ValueError, match="'a' has no values"):
+        build(params)

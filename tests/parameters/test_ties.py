@@ -91,11 +91,43 @@ def test_a_function_may_read_the_shape_of_its_target_and_gets_real_arrays():
     assert_same(tied, jnp.full(2, 3, "bfloat16"))
 
 
-def test_the_source_keeps_what_is_declared_for_its_copies():
-    tree = {"k": jnp.array(0.5), "j": jnp.array(0.5), "d": models.Decay()}
-    params, build = jarp.parameters(tree, tie={"j": "k", "d.fraction": "j"})
-    for u in (-50.0, 50.0):
-        assert 0 < build(params | {"k": u})["d"].fraction < 1
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("bounds", [None, {"k": (-5, 5)}, {"k": None}])
+def test_the_source_keeps_what_is_declared_for_its_copies(dtype, bounds):
+    decay = models.Decay(fraction=jnp.array(0.5, dtype))
+    tree = {"k": jnp.array(0.5), "j": jnp.array(0.5), "d": decay}
+    tie = {"j": "k", "d.fraction": "j"}
+    params, build = jarp.parameters(tree, tie=tie, bounds=bounds)
+    for u in (-50.0, 8.0, 50.0):
+        assert 0 < float(jax.jit(build)(params | {"k": u})["d"].fraction) < 1
+
+
+def test_an_option_replaces_what_a_tied_value_declares_and_adds_nothing():
+    decays, tie = [models.Decay()] * 2, {"*.amplitude": "0.amplitude"}
+    params, build = jarp.parameters(decays, tie=tie, bounds={"*.amplitude": (-5, 5)})
+    assert build(params | {"0.amplitude": -2.0})[1].amplitude < 0
+    tie, bounds = {"b": lambda m: 10 * m["a"]}, {"*": (0, 2)}
+    assert built(scalars(a=1, b=1), tie, bounds=bounds)["b"] == 10
+
+
+def test_a_tied_start_must_keep_what_is_declared():
+    class Pair(jarp.Module):
+        a: jax.Array = jarp.array(default=-1.0)
+        b: jax.Array = jarp.array(bounds=(0, None), default=1.0)
+        c: jax.Array = jarp.array(transform=models.Softplus(jnp.zeros(())), default=1.0)
+
+    for name, message in [("b", "outside its bounds"), ("c", "not in the range")]:
+        with pytest.raises(ValueError, match=rf"tied value {name} is -1.*{message}"):
+            jarp.parameters(Pair(), tie={name: lambda m: m.a})
+    params, build = jarp.parameters(Pair(1.0), tie={"c": "a"})
+    assert jax.jit(build)(params | {"a": -9.0}).c > 0
+
+
+def test_dotted_keys_are_tied_whole_or_by_their_parts():
+    files = {"a.csv": scalars(k=1), "b.csv": scalars(k=2)}
+    assert built(files, {"*": "a.csv"})["b.csv"]["k"] == 1
+    flat = scalars(**{"in.w": 1, "out.w": 2})
+    assert built(flat, {"out": "in"})["out.w"] == 1
 
 
 def test_a_function_that_leaves_the_declared_bounds_is_refused_when_concrete():
@@ -120,6 +152,7 @@ def test_a_function_that_leaves_the_declared_bounds_is_refused_when_concrete():
         ({"a": lambda m: m["w"]}, "That is the tie of 'a'"),
         ({"a": "a"}, "'a' reaches no array but its own source"),
         ({"rate": "a"}, "'rate' reaches no array"),
+        ({"v[1]": "a"}, "Only select= and exclude= take an entry"),
         ({"a": 1.0}, "tie 'a' to one path, or to a function"),
         ({"a": "*"}, "tie 'a' to one path"),
     ],

@@ -207,3 +207,6 @@ def test_a_dotted_key_counts_as_its_parts(pattern):
 
 def test_replace_reaches_a_dotted_key():
     assert jarp.replace({"a.w": 1, "b": 2}, {"*": 0}) == {"a.w": 0, "b": 0}
+    tree = {"loss": 1, "loss.ema": 2}
+    assert jarp.replace(tree, {"loss": 0}) == {"loss": 0, "loss.ema": 2}
+    assert jarp.replace(tree, {"*": 0}) == {"loss": 0, "loss.ema": 0}

@@ -228,10 +228,11 @@ def _change_parts(tree: _T, rules: list[tuple[str, object]]) -> _T:
     def apply(tree: PyTree, path: str, after: int) -> PyTree:
         """Apply the rules that come `after` the one that put this tree in place."""
         found, new = parts(tree, path, opens=patterns.may_name_inside), {}
+        paths = {part.path for part in found}
         winners: list[int | None] = []  # for each part, the rule that removes it
         for index, part in enumerate(found):
             seen.append(part.path)
-            naming = [i for i in patterns.naming_part(found, part) if i > after]
+            naming = [i for i in patterns.naming_part(found, part, paths) if i > after]
             winner = winners[part.parent] if index else None
             if winner is None and naming:
                 winner = max(naming)

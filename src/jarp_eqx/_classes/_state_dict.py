@@ -257,12 +257,11 @@ def load_state_dict(
     excluded = Patterns(exclude, "load_state_dict(exclude=)")
     if excluded.texts:
         excluded.check_paths([*(part.path for part in found), *saved, *map(str, state)])
-    if not strict and saved and state and saved.keys().isdisjoint(state):
-        _warn_of_no_match(saved, state)
-    for key, index in saved.items():
-        part = found[index]
-        if excluded.texts and excluded.covering(key):
-            continue
+    wanted = [key for key in saved if not (excluded.texts and excluded.covering(key))]
+    if not strict and wanted and state and not any(key in state for key in wanted):
+        _warn_of_no_match(wanted, state)
+    for key in wanted:
+        part = found[index := saved[key]]
         if key in state:
             try:
                 if (value := _loaded(state[key], part, found)) is not part.value:

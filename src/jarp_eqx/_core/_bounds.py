@@ -177,6 +177,16 @@ class Bounds:
         sides = map(tighter, ("maximum", "minimum"), self.sides, other.sides)
         return type(self)(*sides)._require_room(subject)
 
+    def held_in(self, dtype: np.dtype) -> Self:
+        """Bounds for values of another dtype, that keep these once they are rounded."""
+        if self.is_traced or self.lower.dtype == dtype:
+            return type(self)(*(side.astype(dtype) for side in self.sides))
+        inward = map(np.nextafter, self.sides, reversed(self.sides))
+        pairs = zip(self.sides, inward, strict=True)
+        return type(self)(
+            *(np.where(np.isinf(a), a, b).astype(dtype) for a, b in pairs)
+        )
+
     def interval(self) -> "Interval":
         """Fitted bounds in the form that the map takes."""
         lower, upper = (None if _is_open(side) else side for side in self.sides)
@@ -221,10 +231,12 @@ _READ_WHOLE = 16_384
 
 @functools.partial(jax.jit, static_argnums=1)
 def _extremes(arrays: Sequence[Array], axes: Sequence[tuple[int, ...]]) -> list[Array]:
-    return [
-        jnp.stack([x.min(over, keepdims=True), x.max(over, keepdims=True)])
-        for x, over in zip(arrays, axes, strict=True)
-    ]
+    def ends(x: Array, over: tuple[int, ...]) -> Array:
+        both = [f(x, over, keepdims=True) for f in (jnp.min, jnp.max)]
+        has_nan = jnp.isnan(x).any(over, keepdims=True)  # XLA's `min` may drop one
+        return jnp.stack([jnp.where(has_nan, jnp.nan, end) for end in both])
+
+    return list(map(ends, arrays, axes))
 
 
 def check_bounds(items: Iterable[tuple[Bounds, PyTree, str]]) -> None:

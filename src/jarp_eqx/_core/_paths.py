@@ -370,12 +370,22 @@ class Patterns:
             found = self._covering[path] = sorted({*above, *own}) if own else above
         return found
 
-    def naming_part(self, found: Sequence[Part], part: Part) -> list[int]:
-        """Those that name a part. A dict key with dots counts as its segments."""
+    def naming_part(
+        self, found: Sequence[Part], part: Part, taken: Container[str] = ()
+    ) -> list[int]:
+        """Those that name a part. A dict key with dots counts as its segments.
+
+        But if its start is a path that is `taken`, as `"loss"` may be beside
+        `"loss.ema"`, an exact name means that other part alone.
+        """
         above = len(found[part.parent].path) if part.parent >= 0 else len(part.path)
         path, indices = part.path, self.naming(part.path)
         while len(path := path.rpartition(".")[0]) > above:
-            indices = indices + self.naming(path)
+            indices = indices + [
+                index
+                for index in self.naming(path)
+                if path not in taken or not self.spells_out(index, [path])
+            ]
         return indices
 
     def reaching(self, path: str, fixed: Sequence[Part] = ()) -> list[int]:
@@ -465,6 +475,8 @@ class Patterns:
                         if nearest
                         else "The tree has no parts."
                     )
+                    + " Only select= and exclude= take an entry of an array."
+                    * pattern.endswith("]")
                 )
 
 

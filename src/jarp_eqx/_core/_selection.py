@@ -275,25 +275,22 @@ class _Reader:
 
 def bounds_at(
     found: Sequence[Part],
-    leaves: Sequence[Part],
+    leaf: Part,
     dtype: np.dtype,
     given: Patterns,
     may_trace: bool = False,
 ) -> Bounds | None:
-    """The fitted bounds of `leaves[0]`: the `given` ones, or else those declared.
-
-    The other `leaves` are tied to it, so what their fields declare must hold too.
-    """
-    subject, shape = shown(leaves[0].path), np.shape(leaves[0].value)
-    if (index := given.winner(leaves[0].path)) is None:
-        own = [d.bounds for leaf in leaves for _, d in marked_fields(found, leaf)]
+    """The fitted bounds of a leaf: the `given` ones, or else those declared."""
+    subject, shape = shown(leaf.path), np.shape(leaf.value)
+    if (index := given.winner(leaf.path)) is None:
+        own = [declared.bounds for _, declared in marked_fields(found, leaf)]
     else:
         pair = given.values[index]
         if pair is not None and not isinstance(pair, Bounds):  # once for all its leaves
             pair = given.values[index] = Bounds.parse(pair, subject, may_trace)
         own = [pair]
     result = None
-    for bounds in dict.fromkeys(own):
+    for bounds in own:
         if bounds is not None and not bounds.is_open:
             fitted = bounds.fitted(shape, dtype, subject)
             result = fitted if result is None else result.intersection(fitted, subject)

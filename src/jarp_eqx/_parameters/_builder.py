@@ -8,6 +8,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 import equinox as eqx
 import jax
+import jax.core
 import jax.numpy as jnp
 import jax.tree_util as jtu
 import numpy as np
@@ -17,6 +18,7 @@ from jaxtyping import Array
 from jarp_eqx._core._arrays import (
     AnyArray,
     at_least_float32,
+    gathered,
     has_tracers,
     is_complex,
     is_concrete,
@@ -40,13 +42,12 @@ from jarp_eqx._parameters._ties import (
     Tie,
     fill_ties,
 )
+from jarp_eqx._ravel._stored import FORMAT, require_known_format
 from jarp_eqx._text import Table, described, short
 from jarp_eqx.tree._describe import value_cell
 from jarp_eqx.tree._partition import combine
 
 _T = TypeVar("_T")
-
-FORMAT = 3
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -97,11 +98,38 @@ class ValueMap:
             u = combine(*self.transform).inv(x)
             if jnp.shape(back := self(u)) != x.shape:
                 return u, False
-            error, size = (jnp.abs(y).max(initial=0) for y in (back - x, x))
-            return u, jnp.isfinite(u).all() & (error <= rounding * size)
+            # Near zero, what counts is how far the rounding of `u` can move the value.
+            nearby = self(
+                u
+                + 16 * float(jnp.finfo(u.dtype).eps) * (1 + jnp.abs(u)).astype(u.dtype)
+            )
+            error, size, blur = (
+                jnp.abs(y).max(initial=0) for y in (back - x, x, nearby - back)
+            )
+            return u, jnp.isfinite(u).all() & (error <= rounding * size + blur)
         if self.bounds is not None:
             x, is_valid = unconstrain(x, self.bounds)
         return x if self.scale is None else x / self.scale.astype(x.dtype), is_valid
+
+    def range_error(self, subject: str, x: AnyArray, u: Array) -> ValueError:
+        with jax.core.eval_context():
+            given, back = (
+                np.array2string(gathered(y), precision=4, threshold=8)
+                for y in (x, self(u))
+            )
+        return ValueError(
+            f"{subject} is {given}, which is not in the range of its transform: it "
+            f"comes back as {back}. Use a value that the transform can give."
+        )
+
+    def check(self, x: Array, subject: str) -> None:
+        """Refuse a concrete value that did not come from this map, and could not."""
+        if self.bounds is not None:
+            return check_bounds([(self.bounds.bounds(), x, subject)])
+        with jax.core.eval_context():
+            u, is_valid = self.inverse(x)
+        if not gathered(is_valid):
+            raise self.range_error(subject, x, u)
 
     def __str__(self) -> str:
         def text(array: Any, end: str = "") -> str:
@@ -147,7 +175,7 @@ class Builder(Generic[_T]):
     __slots__ = ("__weakref__", "_fixed", "_maps", "_recipe")
     _recipe: Recipe
     _fixed: dict[str, Array]  # with the whole of each array that is partly free
-    _maps: dict[str, ValueMap]  # for a tied array, the bounds that it is to keep
+    _maps: dict[str, ValueMap]  # for a tied array, what it is checked against
 
     def __init__(self) -> None:
         raise TypeError("A Builder comes from jarp.parameters(tree).")
@@ -177,12 +205,9 @@ class Builder(Generic[_T]):
             return recipe.model.skeleton.fill([values[p] for p in recipe.arrays])
 
         fill_ties(recipe.ties, values, recipe.arrays, rebuild, checks_order)
-        check_bounds(
-            (interval.bounds(), values[path], f"The tied value {path}")
-            for path in sorted(maps.keys() - recipe.params.keys())
-            if (interval := maps[path].bounds)
-            and not has_tracers((values[path], interval))
-        )
+        for path in sorted(maps.keys() - recipe.params.keys()):
+            if not has_tracers((values[path], maps[path])):
+                maps[path].check(values[path], f"The tied value {path}")
         return rebuild(values)
 
     def log_det(self, params: Mapping[str, ArrayLike], /) -> jax.Array:
@@ -218,6 +243,11 @@ class Builder(Generic[_T]):
             )
         for path, (shape, dtype) in types.items():
             value = params[path]
+            if isinstance(value, jax.ShapeDtypeStruct):
+                raise ValueError(
+                    f"build: {path!r} has no values. For the shapes of the model, use "
+                    "filter_eval_shape(lambda build, p: build(p), build, params)."
+                )
             if not eqx.is_array_like(value) or np.shape(value) != shape:
                 raise ValueError(
                     f"build: {path!r} needs an array of shape {shape}, got "
@@ -291,11 +321,7 @@ def check_ties(build: Builder[Any], params: Mapping[str, Array]) -> None:
 
 def load(version: int, *fields: Any) -> Builder[Any]:
     """Open a pickled `Builder`. Pickles name this function: keep it here."""
-    if version > FORMAT:
-        raise ValueError(
-            f"This Builder has format {version}, and this release reads formats up to "
-            f"{FORMAT}. Upgrade jarp-eqx."
-        )
+    require_known_format("Builder", version)
     model, arrays, params, masks, ties, fixed, maps = fields
     masks = {path: EntryMask(mask) for path, mask in masks.items()}
     recipe = Recipe(model, arrays, params, masks, [Tie(*tie) for tie in ties.value])
@@ -320,5 +346,4 @@ jtu.register_pytree_with_keys(
 def _in_dtype(value: Any, dtype: np.dtype) -> Any:
     if isinstance(value, jax.Array | np.ndarray) and value.dtype == dtype:
         return value
-    # A solver reuses its NumPy arrays, and JAX may share their memory.
     return jnp.array(value, jax.dtypes.canonicalize_dtype(dtype))

@@ -10,7 +10,7 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from jarp_eqx._core._arrays import (
     AnyArray,
@@ -20,7 +20,6 @@ from jarp_eqx._core._arrays import (
     from_numpy,
     gathered,
     has_tracers,
-    is_concrete,
     is_shaped,
     on_device,
 )
@@ -50,6 +49,7 @@ from jarp_eqx._core._selection import (
     is_inexact_leaf,
     select_leaves,
 )
+from jarp_eqx._internals import warn
 from jarp_eqx._parameters._builder import (
     Builder,
     Recipe,
@@ -143,7 +143,7 @@ def parameters(
             maps[path] = rules.map_of(leaf, types[path][1], masks.get(path))
     if not free:
         raise _nothing_free(found, rules.tied)
-    maps |= rules.bounds_of_tied(types, free.keys() - masks.keys())
+    maps |= rules.checks_of_tied()
     maps = {path: value_map for path, value_map in maps.items() if value_map}
     params = _unconstrained(free, maps, masks)
     is_array = [leaf.path in types for leaf in leaf_parts(found)]
@@ -152,7 +152,15 @@ def parameters(
     build = assemble(Recipe(model, types, param_types, masks, ties), (fixed, maps))
     if ties:
         jax.eval_shape(check_ties, build, params)
+    if maps.keys() - params.keys() and _has_values((build, params)):
+        with jax.core.eval_context():
+            build(params)  # refuses a tied start that breaks what is declared
     return params, build
+
+
+def _has_values(tree: PyTree) -> bool:
+    abstract_types = jax.core.Tracer | jax.ShapeDtypeStruct
+    return not any(isinstance(x, abstract_types) for x in jax.tree.leaves(tree))
 
 
 def _type_of(array: Any) -> ArrayType:
@@ -195,24 +203,43 @@ class _Rules:
                 (transform, "transform", '{"shares": biject_to(simplex)}'),
             ]
         )
-        self.found, self.origins = found, origins(ties)
+        self.found = found
         targets = {path for tie in ties for path, _ in tie.targets}
         self.tied = {x.path: x for x in leaf_parts(found) if x.path in targets}
         # What is declared for a copy must hold for its origin.
         self.copies: dict[str, list[Part]] = collections.defaultdict(list)
-        for path, origin in self.origins.items():
+        self.kept: set[str] = set()  # the copies for which `map_of` has seen to that
+        for path, origin in origins(ties).items():
             self.copies[origin].append(self.tied[path])
+
+    def _transform(self, leaf: Part) -> object:
+        declared = (d.transform for _, d in marked_fields(self.found, leaf))
+        own = next((x for x in declared if x is not None), None)
+        # For a tied value, an option only replaces what is declared.
+        is_skipped = own is None and leaf.path in self.tied
+        return None if is_skipped else self.transform.value_at(leaf.path, own)
+
+    def _bounds(self, leaf: Part) -> Bounds | None:
+        declared = (d.bounds for _, d in marked_fields(self.found, leaf))
+        if leaf.path in self.tied and not any(declared):
+            return None
+        value = leaf.value if is_shaped(leaf.value) else np.asarray(leaf.value)
+        return bounds_at(self.found, leaf, _type_of(value)[1], self.bounds, True)
 
     def map_of(
         self, leaf: Part, dtype: np.dtype, mask: EntryMask | None
     ) -> ValueMap | None:
-        name, leaves = shown(leaf.path), [leaf, *self.copies.get(leaf.path, ())]
-        bounds = bounds_at(self.found, leaves, dtype, self.bounds, may_trace=True)
-        declared = (
-            d.transform for x in leaves for _, d in marked_fields(self.found, x)
-        )
-        own = next((x for x in declared if x is not None), None)
-        if (transform := self.transform.value_at(leaf.path, own)) is not None:
+        name, copies = shown(leaf.path), self.copies.get(leaf.path, [])
+        bounds, transform = self._bounds(leaf), self._transform(leaf)
+        for copy in copies:
+            if bounds is None and transform is None:
+                transform = self._transform(copy)
+        if transform is not None:
+            self.kept |= {
+                copy.path
+                for copy in copies
+                if self._transform(copy) is transform and not self._bounds(copy)
+            }
             if bounds is not None:
                 raise ValueError(
                     f"parameters: {name} has both bounds and a transform. Drop one, "
@@ -225,6 +252,14 @@ class _Rules:
                     "free. Select all of it or none, or make the part a field."
                 )
             return ValueMap(transform=partition(parse_transform(transform, name)))
+        for copy in copies:
+            if np.shape(copy.value) == np.shape(leaf.value) and (
+                own := self._bounds(copy)
+            ):
+                own = own.held_in(dtype)
+                bounds = own if bounds is None else bounds.intersection(own, name)
+            if mask is None and self._transform(copy) is None:
+                self.kept.add(copy.path)
         scale = self._scale(leaf, dtype)
         if mask is not None:
             bounds = bounds and Bounds(*map(mask.take_compact, bounds.sides))
@@ -254,16 +289,14 @@ class _Rules:
             )
         return scale
 
-    def bounds_of_tied(
-        self, types: Mapping[str, ArrayType], free: Collection[str]
-    ) -> dict[str, ValueMap]:
-        """The declared bounds that no free origin keeps, for `build` to check."""
+    def checks_of_tied(self) -> dict[str, ValueMap]:
+        """What tied values declare and no origin keeps, for `build` to check."""
         maps = {}
-        for path, leaf in self.tied.items():
-            if self.origins.get(path) in free or self.bounds.winner(path) is not None:
-                continue
-            if bounds := bounds_at(self.found, [leaf], types[path][1], self.bounds):
+        for path in self.tied.keys() - self.kept:
+            if bounds := self._bounds(self.tied[path]):
                 maps[path] = on_device(ValueMap(None, bounds.interval()))
+            elif (transform := self._transform(self.tied[path])) is not None:
+                maps[path] = ValueMap(transform=partition(transform))
         return maps
 
 
@@ -279,43 +312,54 @@ def _unconstrained(
         x, value_map = from_numpy(free[path], shown(path)), maps.get(path)
         start: Callable[..., Any] = functools.partial(_start, masks.get(path))
         if isinstance(x, jax.ShapeDtypeStruct):
-            start = functools.partial(jax.eval_shape, start)
+            u = jax.eval_shape(start, value_map, x)[0]
+            params[path] = u.update(sharding=x.sharding) if u.shape == x.shape else u
+            continue
         try:
             with eager_if_concrete((x, value_map)):
-                params[path], verdicts[path] = start(value_map, x)
+                params[path], *verdicts[path] = start(value_map, x)
         except Exception as error:
             error.add_note(f"That is the transform of {shown(path)}.")
             raise
-    for path, is_valid in verdicts.items():  # only now, so that the device runs ahead
-        is_known = isinstance(is_valid, bool) or is_concrete(is_valid)
-        if is_known and not gathered(is_valid):
+    for path, (is_valid, is_resolved) in verdicts.items():
+        if has_tracers(is_valid):
+            continue
+        if not gathered(is_valid):  # only now, so that the device runs ahead
             raise _bad_start(
                 path, free[path], params[path], maps[path], masks.get(path)
+            )
+        if not gathered(is_resolved):
+            warn(
+                f"parameters: the bounds of {shown(path)} are so far from it that "
+                f"{params[path].dtype} cannot resolve its value, which moves by over "
+                "1%. Write None for an open side, tighten them, or enable 64-bit types."
             )
     return params
 
 
 def _start(
     mask: EntryMask | None, value_map: ValueMap | None, x: Any
-) -> tuple[Array, Array | bool]:
+) -> tuple[Array, ArrayLike, ArrayLike]:
+    """The unconstrained value, whether `x` is valid, and whether it comes back."""
     x = jnp.asarray(x if mask is None else mask.take(x))
-    return (x, True) if value_map is None else value_map.inverse(x)
+    if value_map is None:
+        return x, True, True
+    u, is_valid = value_map.inverse(x)
+    return u, is_valid, value_map.bounds is None or _comes_back(value_map, u, x)
+
+
+@jax.jit
+def _comes_back(value_map: ValueMap, u: Array, x: Array) -> Array:
+    x = x.astype(u.dtype)
+    error, size = (jnp.abs(y).max(initial=0) for y in (value_map(u) - x, x))
+    return (error <= size / 100) | (size == 0)
 
 
 def _bad_start(
     path: str, x: AnyArray, u: Array, value_map: ValueMap, mask: EntryMask | None
 ) -> ValueError:
     if value_map.bounds is None:
-        with jax.core.eval_context():
-            values = [
-                np.array2string(gathered(y), precision=4, threshold=8)
-                for y in (x, value_map(u))
-            ]
-        return ValueError(
-            f"parameters: {shown(path)} is {values[0]}, which is not in the range of "
-            f"its transform: it comes back as {values[1]}. Start from a value that the "
-            "transform can give."
-        )
+        return value_map.range_error(f"parameters: {shown(path)}", x, u)
 
     def name_of(index: Sequence[Any]) -> str:
         if mask is not None:

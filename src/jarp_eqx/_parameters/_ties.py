@@ -1,7 +1,7 @@
 """Ties: arrays that are no parameters, since other values give them."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jarp_eqx._core._arrays import is_shaped, kind_rank
+from jarp_eqx._core._arrays import is_numeric, is_shaped, kind_rank
 from jarp_eqx._core._paths import (
     Part,
     Patterns,
@@ -64,14 +64,19 @@ def find_ties(found: Sequence[Part], given: Mapping[str, Source] | None) -> list
     Patterns(sources, "parameters(tie=)").check(found)
     leaves = {x.path: x for x in leaf_parts(found) if is_shaped(x.value)}
     targets: list[list[tuple[str, str]]] = [[] for _ in patterns.texts]
-    is_used = set()
+    is_used, nodes = set(), {part.path for part in found}
     for path, leaf in leaves.items():
         places = {}
         for index in patterns.reaching(path, fixed_fields(found, leaf)):
-            source, place = patterns.values[index], _below_match(patterns, index, path)
+            source = patterns.values[index]
+            rests = _below_match(patterns, index, path, nodes)
+            place = rests[-1]
             if isinstance(source, str):
-                place = child_path(source, place) if place else source
-                place = source if source in leaves else place
+                options = (child_path(source, r) if r else source for r in ["", *rests])
+                place = next(
+                    (x for x in options if x in leaves),
+                    child_path(source, place).rstrip("."),
+                )
             if callable(source) or place != path:  # a source is not tied to itself
                 places[index] = place
         if places:
@@ -88,12 +93,18 @@ def find_ties(found: Sequence[Part], given: Mapping[str, Source] | None) -> list
     return [Tie(*tie) for tie in ties if tie[2]]
 
 
-def _below_match(patterns: Patterns, index: int, path: str) -> str:
-    """The rest of a path, after the outermost part that a pattern names."""
+def _below_match(
+    patterns: Patterns, index: int, path: str, nodes: Container[str]
+) -> list[str]:
+    """The rest of a path after the outermost part that a pattern names.
+
+    If that lies within a dotted key, the rest after the whole key comes second.
+    """
     segments = path.split(".")
-    ends = range(len(segments) + 1)
-    end = next(i for i in ends if index in patterns.naming(".".join(segments[:i])))
-    return ".".join(segments[end:])
+    starts = [".".join(segments[:end]) for end in range(len(segments) + 1)]
+    first = next(i for i, start in enumerate(starts) if index in patterns.naming(start))
+    whole = next(i for i in range(first, len(starts)) if starts[i] in nodes)
+    return [".".join(segments[end:]) for end in (first, whole)]
 
 
 def origins(ties: Sequence[Tie]) -> dict[str, str]:
@@ -146,7 +157,7 @@ def _call(
 
     # A node may need real arrays, so blanks stand for what is not filled in yet.
     unfilled = [path for path in types if path not in values]
-    blanks = [jnp.zeros(*types[path]) for path in unfilled]
+    blanks = [_blank(*types[path]) for path in unfilled]
     if checks_order:
         from jax.interpreters.partial_eval import dce_jaxpr
 
@@ -156,6 +167,13 @@ def _call(
         if any(is_read):
             raise tie.unfilled(tie.targets[0][0], unfilled[is_read.index(True)])
     return result(blanks)
+
+
+def _blank(shape: tuple[int, ...], dtype: np.dtype) -> Any:
+    """An array that takes no memory, unless it is a PRNG key."""
+    if not is_numeric(dtype):
+        return jnp.zeros(shape, dtype)
+    return np.broadcast_to(np.zeros((), dtype), shape)
 
 
 def _fitted(tie: Tie, path: str, value: PyTree, array_type: ArrayType) -> Array:

@@ -116,6 +116,14 @@ def same_array(a: Any, b: Any) -> bool:
 FORMAT = 3
 
 
+def require_known_format(name: str, version: int) -> None:
+    if version > FORMAT:
+        raise ValueError(
+            f"This {name} has format {version}, and this release reads formats up to "
+            f"{FORMAT}. Upgrade jarp-eqx."
+        )
+
+
 def to_stored(layout: Layout, left_out: tuple[LeftOut, ...]) -> tuple[object, ...]:
     plan = layout.recorded_plan
     pairs = list(map(_pickled, left_out))
@@ -131,11 +139,7 @@ def to_stored(layout: Layout, left_out: tuple[LeftOut, ...]) -> tuple[object, ..
 
 
 def from_stored(version: int, *fields: Any) -> tuple[Layout, list[LeftOut]]:
-    if version > FORMAT:
-        raise ValueError(
-            f"This Structure has format {version}, and this release reads formats up "
-            f"to {FORMAT}. Upgrade jarp-eqx."
-        )
+    require_known_format("Structure", version)
     if version == 1:
         fields = *fields, {}, None, [False] * len(fields[-1])
     static, selected, shapes, names, split_complex, left_out, masks, sides, was_jax = (

@@ -527,7 +527,7 @@ def _bounds_by_leaf(
     patterns.check(found)
     by_leaf = {}
     for index, leaf in enumerate(chosen):
-        if bounds := bounds_at(found, [leaf], plan.dtypes[index], patterns):
+        if bounds := bounds_at(found, leaf, plan.dtypes[index], patterns):
             if index in entries:
                 bounds = Bounds(*map(entries[index].take_compact, bounds.sides))
             by_leaf[index] = bounds
