@@ -6,34 +6,13 @@ import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
+from marked import JITS, X, mark, recorded, square
 from support import compilations, counted
 
 import jarp_eqx as jarp
 from jarp_eqx.trace import _host, checkpoint, collect, inject
-
-JITS = pytest.mark.parametrize(
-    "jit", [lambda f: f, jax.jit, eqx.filter_jit, jarp.filter_jit]
-)
-
-X = jnp.arange(3.0)
-
-
-def mark(value):
-    return checkpoint(value, key="h")
-
-
-def square(x):
-    h = mark(x + 1)
-    return h * h
-
-
-def recorded(fn, *args):
-    with collect() as got:
-        fn(*args)
-    return [np.asarray(value).tolist() for value in got.get("h", [])]
 
 
 def doubling(x):
