@@ -87,7 +87,7 @@ def test_importing_starts_no_backend_and_loads_no_unstable_interface():
         ".".join(path.relative_to(SOURCE.parent).with_suffix("").parts)
         for path in SOURCE.rglob("*.py")
         if "JAX's less stable interfaces" in path.read_text()
-        or any(name.startswith("jax.interpreters") for name in imports(path))
+        or re.search(r"^(from|import) jax\.interpreters", path.read_text(), re.M)
     }
     names = "_primitive", "_evaluator", "_interpreter"
     assert unstable > {f"jarp_eqx.trace.{name}" for name in names}

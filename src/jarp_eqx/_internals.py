@@ -278,6 +278,16 @@ def calls_the_host(primitive: Primitive) -> bool:
     return "callback" in primitive.name or primitive.name == "debug_print"
 
 
+def inputs_read(jaxpr: Jaxpr) -> list[bool]:
+    """For each input of a program, whether its results depend on it.
+
+    Only JAX's own pass can see through nested programs. If it moves, this raises.
+    """
+    from jax.interpreters.partial_eval import dce_jaxpr
+
+    return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1]
+
+
 def with_weak_type(array: jax.Array, is_weak: bool) -> jax.Array:
     """No public function makes a weak array, but the primitive of casts does.
 

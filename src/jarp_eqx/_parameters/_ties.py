@@ -20,6 +20,7 @@ from jarp_eqx._core._paths import (
     parts,
     shown,
 )
+from jarp_eqx._internals import inputs_read
 from jarp_eqx._text import described, short
 
 Source = str | Callable[[PyTree], PyTree]
@@ -159,11 +160,8 @@ def _call(
     unfilled = [path for path in types if path not in values]
     blanks = [_blank(*types[path]) for path in unfilled]
     if checks_order:
-        from jax.interpreters.partial_eval import dce_jaxpr
-
         arrays = jax.make_jaxpr(lambda xs: eqx.filter(result(xs), eqx.is_array))
-        jaxpr = arrays(blanks).jaxpr
-        _, is_read = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+        is_read = inputs_read(arrays(blanks).jaxpr)
         if any(is_read):
             raise tie.unfilled(tie.targets[0][0], unfilled[is_read.index(True)])
     return result(blanks)
