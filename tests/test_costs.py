@@ -75,7 +75,7 @@ def test_ravel_under_eval_shape_allocates_nothing_large():
 @pytest.mark.parametrize("bounds", [*BOUNDS.values(), None], ids=[*BOUNDS, "none"])
 @pytest.mark.parametrize("name", ["constrain", "unconstrain", "log_det", "unravel"])
 def test_a_warm_map_sends_nothing(bounds, name):
-    flat, structure = large(bounds, 8000)()
+    flat, structure = large(bounds, 20_000)()
     call = getattr(structure, name)
     call(flat)
     with jax.transfer_guard_host_to_device("disallow"), compilations() as seen:

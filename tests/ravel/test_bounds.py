@@ -191,3 +191,13 @@ def test_the_program_does_not_grow_with_the_leaves():
         return len(primitives(structure.constrain, flat))
 
     assert equations(300) == equations(6)
+
+
+def test_few_bounded_entries_far_apart():
+    tree = [jnp.ones(2), jnp.ones(20_000), jnp.ones(())]
+    structure = jarp.ravel(tree, bounds={"0": (0, [2, 4]), "2": (None, 3)})[1]
+    u = jnp.zeros((2, structure.size))
+    x = structure.constrain(u)
+    assert x[1, np.array([0, 1, 2, -1])].tolist() == [1, 2, 0, 2]
+    assert_same(structure.unconstrain(x), u)
+    np.testing.assert_allclose(structure.log_det(u), np.log(0.5 * 1), rtol=1e-6)

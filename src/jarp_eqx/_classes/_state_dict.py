@@ -72,13 +72,16 @@ def _is_row_major(array: Any) -> bool:
 def _stored_form(key: str, value: Any) -> Any:
     if isinstance(value, jax.Ref):
         value = value[...]
-    if is_key(value) and isinstance(value, jax.ShapeDtypeStruct):
-        return jax.eval_shape(jax.random.key_data, value).update(
-            sharding=value.sharding
-        )
     if is_key(value):
+        if isinstance(value, jax.ShapeDtypeStruct):
+            data = jax.eval_shape(jax.random.key_data, value)
+            return data.update(sharding=value.sharding)
         value = jax.random.key_data(value)
-    if is_concrete(value) and not _is_row_major(value):
+    if (
+        getattr(value, "ndim", 0) > 1
+        and is_concrete(value)
+        and not _is_row_major(value)
+    ):
         return jnp.copy(value)  # safetensors writes the memory as it lies
     if isinstance(value, jax.Array | jax.ShapeDtypeStruct):
         return value

@@ -9,7 +9,7 @@ from jaxtyping import PyTree
 from jarp_eqx._core._arrays import abstract, flatten, is_shaped
 from jarp_eqx._core._metadata import fingerprint, has_parts, named_parts, same
 from jarp_eqx._core._paths import StaticValue, child_path, children, shown, unwrap
-from jarp_eqx._core._skeleton import Skeleton, node_key
+from jarp_eqx._core._skeleton import ARRAY_TYPES, Skeleton, node_key, roles_of
 from jarp_eqx._text import short
 
 _DEFINED_AGAIN = (
@@ -141,12 +141,18 @@ def match(
             return None
     if node_key(treedef) != skeleton.node_key:
         return None
+    roles, misfits = skeleton.roles, []
+    if not roles.has_metadata and roles_of(tuple(map(type, leaves))) is roles:
+        return leaves, misfits
     metadata = iter(skeleton.metadata)
-    fit = (
-        stands_for_array(leaf) if is_array else same(next(metadata), leaf)
-        for leaf, is_array in zip(leaves, skeleton.roles.is_array, strict=True)
-    )
-    return leaves, [i for i, fits in enumerate(fit) if not (fits or leaves[i] is None)]
+    for index, (leaf, is_array) in enumerate(zip(leaves, roles.is_array, strict=True)):
+        if is_array:
+            fits = isinstance(leaf, ARRAY_TYPES) or stands_for_array(leaf)
+        else:
+            fits = same(next(metadata), leaf)
+        if not fits and leaf is not None:
+            misfits.append(index)
+    return leaves, misfits
 
 
 def differs_in_form(difference: Difference) -> bool:

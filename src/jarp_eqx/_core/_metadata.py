@@ -26,6 +26,7 @@ _T = TypeVar("_T")
 
 # Two values of one of these types are interchangeable when they are `==`.
 EXACT_TYPES = frozenset({str, int, bool, bytes, type(None)})
+_LONG = 32
 _DICTS = (collections.OrderedDict, collections.defaultdict, dict)
 _CONTAINERS = (*_DICTS, tuple, list, set, frozenset, slice)
 _IMMUTABLE = (
@@ -90,13 +91,13 @@ def _parts(value: object) -> Iterable[object]:
     return named_parts(value).values()
 
 
-def is_flat(value: object) -> bool:
-    """Whether this is a plain collection of words and integers, as a vocabulary is.
+def is_flat(value: Any) -> bool:
+    """Whether this is a long collection of words and integers, as a vocabulary is.
 
     Those may be huge, and are handled without a Python call for each item.
     """
-    is_plain = type(value) in (tuple, list, dict)
-    return is_plain and EXACT_TYPES.issuperset(map(type, _parts(value)))
+    is_long = type(value) in (tuple, list, dict) and len(value) > _LONG
+    return is_long and EXACT_TYPES.issuperset(map(type, _parts(value)))
 
 
 def has_same_items(a: Any, b: Any) -> bool:
@@ -156,6 +157,8 @@ class _OwnEquality:
 def fingerprint(value: object) -> Hashable:
     """Return a key that is equal exactly for the same metadata, and never changes."""
     cls = type(value)
+    if cls is Box:  # the commonest case, and it has kept its key
+        return value
     if cls in EXACT_TYPES or compares_by_identity(cls):
         return cls, value
     if type(value) is float:  # the hex form tells 0.0 from -0.0, and has one NaN

@@ -20,9 +20,10 @@ from jarp_eqx._core._bounds import Bounds, Interval, constrain, log_slopes, unco
 from jarp_eqx._ravel._kernels import Plan, Shape
 
 # A long run of entries is cut out by a slice. Each slice takes time to compile, so all
-# the other bounded entries are gathered by their indices.
+# the other bounded entries share one if they lie close, and else go by their indices.
 _LONG = 1024
 _MAX_SLICES = 16
+_SHORT_SPAN = 2**14
 
 
 def real_dtype(dtype: np.dtype) -> np.dtype:
@@ -112,18 +113,20 @@ class VectorBounds:
         rest = sorted(runs[len(long) :], key=lambda run: run.start)
         for dtype in dict.fromkeys(run.bounds.lower.dtype for run in rest):
             alike = [run for run in rest if run.bounds.lower.dtype == dtype]
+            start, stop = alike[0].start, alike[-1].stop
             indices = np.concatenate([np.arange(r.start, r.stop) for r in alike])
-            sides = (
+            sides = [
                 np.concatenate(
                     [np.broadcast_to(r.bounds.sides[i], r.shape).ravel() for r in alike]
                 )
                 for i in (0, 1)
-            )
-            bounds = Bounds(*map(_compact, sides))
-            if alike[-1].stop - alike[0].start == len(indices):
-                yield (alike[0].start, indices.shape), None, bounds
-            else:
-                yield None, indices, bounds
+            ]
+            if stop - start > max(2 * len(indices), _SHORT_SPAN):
+                yield None, indices, Bounds(*map(_compact, sides))
+                continue
+            filled = np.full((2, stop - start), [[-np.inf], [np.inf]], dtype)
+            filled[:, indices - start] = sides
+            yield (start, (stop - start,)), None, Bounds(*map(_compact, filled))
 
     def groups(self) -> tuple[tuple[_Place, ...], list[_Group]]:
         """The last two arguments of the programs below. They go to the device once."""
@@ -160,9 +163,9 @@ def _put(vector: Array, place: _Place, indices: Array | None, piece: Array) -> A
 def constrain_vector(
     u: Array, places: Sequence[_Place], groups: Sequence[_Group]
 ) -> Array:
-    x = u
+    x = u  # slices may overlap, but each entry has its bounds in only one
     for place, (indices, interval) in zip(places, groups, strict=True):
-        x = _put(x, place, indices, constrain(_take(u, place, indices), interval))
+        x = _put(x, place, indices, constrain(_take(x, place, indices), interval))
     return x
 
 
@@ -173,7 +176,7 @@ def unconstrain_vector(
     """Also tells whether every entry is strictly inside its bounds."""
     u, are_inside = x, jnp.array(True)
     for place, (indices, interval) in zip(places, groups, strict=True):
-        piece, is_inside = unconstrain(_take(x, place, indices), interval)
+        piece, is_inside = unconstrain(_take(u, place, indices), interval)
         u, are_inside = _put(u, place, indices, piece), are_inside & is_inside
     return u, are_inside
 
