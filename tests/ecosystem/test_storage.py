@@ -124,3 +124,8 @@ def test_new_pickles_name_only_the_documented_modules():
         b"_parameters._builder",
         *(b"_ravel._structure", b"_transforms._jit", b"_transforms._grad"),
     }
+
+
+def test_the_gradient_of_a_jitted_function_pickles():
+    slope = pickle.loads(pickle.dumps(jarp.filter_grad(models.double)))
+    assert slope(jnp.ones(())) == 2

@@ -352,9 +352,15 @@ class FilterJit(eqx.Module):
 
     def __reduce__(self) -> str | tuple[Callable[..., object], tuple[object, ...]]:
         with contextlib.suppress(AttributeError, ImportError, ValueError):
-            named = pkgutil.resolve_name(f"{self.__module__}:{self.__qualname__}")
-            if getattr(named, "fn", None) is self.fn:
-                return self.__qualname__  # the decorator took over the function's name
+            name = f"{self.__module__}:{self.__qualname__}"
+            found = pkgutil.resolve_name(name)
+            if getattr(found, "fn", None) is self.fn:
+                # The decorator took over the function's name, and this may be a copy.
+                return (
+                    self.__qualname__
+                    if found is self
+                    else (pkgutil.resolve_name, (name,))
+                )
         options = self._options and self._options.value
         return _wrap, (type(self), self.fn, options)
 
