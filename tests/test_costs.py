@@ -4,6 +4,7 @@ import contextlib
 import gc
 import sys
 import tracemalloc
+from collections.abc import Collection
 
 import equinox as eqx
 import jax
@@ -133,7 +134,7 @@ def python_calls(fn):
 class Tagger(jarp.Module):
     weight: jax.Array = jarp.array()
     table: jax.Array = jarp.array(trainable=False)
-    words: tuple[str, ...] | list[str] | dict[str, int] = jarp.static()
+    words: Collection[str | int] = jarp.static()
 
 
 BESIDE_A_VOCABULARY = {
@@ -156,7 +157,7 @@ def id_(x):
 
 
 @pytest.mark.parametrize("call", BESIDE_A_VOCABULARY.values(), ids=BESIDE_A_VOCABULARY)
-@pytest.mark.parametrize("kind", [tuple, list, lambda words: dict.fromkeys(words, 0)])
+@pytest.mark.parametrize("kind", [tuple, list, set, frozenset, dict.fromkeys])
 def test_no_word_of_a_vocabulary_is_visited(call, kind):
     def calls(count):
         model = Tagger([1.0], [2.0], kind(map(str, range(count))))
@@ -178,6 +179,19 @@ def test_a_pattern_still_reaches_into_a_vocabulary():
     assert last(model) == "299"
     model.words[-1] = word = type("Word", (str,), {})("299")
     assert last(model) is word
+
+
+def test_a_large_set_is_the_same_in_any_order_and_its_changes_are_seen():
+    numbers = [1024 * n for n in range(300)]  # they collide, so their order shows
+    model = Tagger([1.0], [2.0], set(numbers))
+    numbers.reverse()
+    other = set(numbers)
+    assert list(other) != list(model.words)
+    before = jax.tree.structure(model)
+    assert before == jax.tree.structure(Tagger([1.0], [2.0], other))
+    model.words.remove(0)
+    model.words.add(False)
+    assert jax.tree.structure(model) != before
 
 
 def test_a_derived_value_does_not_read_a_large_numpy_array_and_is_never_stale():

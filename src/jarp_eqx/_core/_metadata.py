@@ -96,7 +96,7 @@ def is_flat(value: Any) -> bool:
 
     Those may be huge, and are handled without a Python call for each item.
     """
-    is_long = type(value) in (tuple, list, dict) and len(value) > _LONG
+    is_long = type(value) in (tuple, list, dict, set, frozenset) and len(value) > _LONG
     return is_long and EXACT_TYPES.issuperset(map(type, _parts(value)))
 
 
@@ -167,6 +167,8 @@ def fingerprint(value: object) -> Hashable:
         return value
     if is_flat(value):
         items = tuple(_parts(value))
+        if cls in (set, frozenset):
+            return cls, frozenset(zip(map(type, items), items, strict=True))
         return cls, tuple(map(type, items)), items
     if isinstance(value, float | complex):
         key = cls, float(value.real).hex(), float(value.imag).hex()

@@ -180,7 +180,7 @@ def holds_nodes(path: str, node: PyTree) -> bool:
     if is_small(path, node):
         return True
     items = node.values() if isinstance(node, dict) else node
-    return any(map(jtu.is_tree_node, set(map(type, items))))
+    return any(map(jtu.is_tree_node, set(map(type, items)) - {type(None)}))
 
 
 def parts(
