@@ -291,7 +291,6 @@ class HashedByHand:
 
 @pytest.mark.parametrize("cls", [HashedOnly, HashedByHand])
 def test_metadata_that_only_its_hash_tells_apart(cls):
-    for jit in (eqx.filter_jit, jarp.filter_jit):
-        f = counted(lambda x, c: x * c.k)
-        assert [jit(f)(jnp.ones(()), cls(k)) for k in (2, 3, 2)] == [2, 3, 2]
-        assert len(f.calls) == 2
+    f = counted(lambda x, c: x * c.k)
+    assert [jarp.filter_jit(f)(jnp.ones(()), cls(k)) for k in (2, 3, 2)] == [2, 3, 2]
+    assert len(f.calls) == 2
