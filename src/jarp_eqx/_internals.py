@@ -31,11 +31,10 @@ from jax.extend.core import (
 
 
 def _warn_of_change(library: str, consequence: str) -> None:
-    warnings.warn(
+    warn(
         f"This version of {library} differs from those that jarp-eqx knows, so "
         f"{consequence}. Upgrade jarp-eqx, or use an older {library}.",
         RuntimeWarning,
-        stacklevel=user_frame()[1],
     )
 
 
@@ -58,9 +57,9 @@ def user_frame() -> tuple[types.FrameType, int]:
     return frame, level
 
 
-def warn(message: str) -> None:
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the user's line, however deep in the libraries we are."""
-    warnings.warn(message, stacklevel=user_frame()[1])
+    warnings.warn(message, category, stacklevel=user_frame()[1])
 
 
 def hide_our_frames(error: BaseException) -> None:
@@ -578,11 +577,10 @@ def _check_checkpoints(
         return
     consequence = "a checkpoint may be met too seldom or too often"
     if options:
-        warnings.warn(
+        warn(
             f"With {' and '.join(options)} on in this version of JAX, {consequence}. "
             "Use the trace tools without that option.",
             RuntimeWarning,
-            stacklevel=user_frame()[1],
         )
     else:
         _warn_of_change("JAX", consequence)
