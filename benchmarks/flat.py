@@ -48,12 +48,25 @@ def _first_calls(module, count):
     )
 
 
+def _first_constrain(count):
+    return cold(
+        f"""
+        import jax, numpy as np, jarp_eqx as jarp
+        tree = jax.device_put([np.full(1 + i % 4, 1, "f4") for i in range({count})])
+        u, structure = jarp.ravel(tree, bounds={{"*": (0, 2)}})
+        """,
+        "structure.constrain(u).block_until_ready()",
+    )[0]
+
+
 def many_leaves():
     ours, peer = _first_calls("jarp_eqx", 3000), _first_calls("liblaf.jarp", 3000)
     for name, a, b in zip(("ravel", "unravel"), ours, peer, strict=True):
         report(f"first `{name}`, 3,000 leaves", a, {"liblaf-jarp": b})
     larger = sum(_first_calls("jarp_eqx", 30_000))
     report("first round trip, 30,000 leaves", larger, {"3,000 leaves": sum(ours)})
+    many, few = map(_first_constrain, (3000, 300))
+    report("first `constrain`, 3,000 leaves", many, {"300 leaves": few})
 
     def round_trip(count):
         tree = _arrays(count)

@@ -27,6 +27,10 @@ def _peak(fn, *args):
     return on_host + program.temp_size_in_bytes + program.output_size_in_bytes
 
 
+def _megabytes(count):
+    return f"{count / 1e6:.3g} MB"
+
+
 def _bounded_vector(size, text):
     tree = {"a": jnp.ones(()), "w": jnp.ones(size - 2), "z": jnp.ones(())}
 
@@ -47,7 +51,7 @@ def _bounded_vector(size, text):
         ("`constrain`", _peak(ravel()[1].constrain, u)),
     ]:
         case = f"peak memory of that {name}"
-        report(case, peak, {"the vector": u.nbytes}, lambda n: f"{n / 1e6:.3g} MB")
+        report(case, peak, {"the vector": u.nbytes}, _megabytes)
 
 
 def bounded_vectors():
@@ -55,15 +59,31 @@ def bounded_vectors():
     _bounded_vector(10**7, "1e7")
 
 
+def few_bounds():
+    tree = {"a": jnp.ones(()), "w": jnp.ones(10**7), "z": jnp.ones(())}
+    flat, structure = jarp.ravel(tree)
+
+    def ravel(tree):
+        return jarp.ravel(tree, bounds={"a": (0, 2), "z": (0, None)})[0]
+
+    for case, fn in {
+        "peak memory of `ravel`, two of 1e7 entries bounded": ravel,
+        "the same under `eval_shape`": lambda tree: jax.eval_shape(ravel, tree).ndim,
+    }.items():
+        report(case, _peak(fn, tree), {"the vector": flat.nbytes}, _megabytes)
+    contenders = {"ours": lambda: structure.log_det(flat), "`sum`": flat.sum}
+    _compare("`log_det`, 1e7 entries with no bounds", contenders)
+
+
 def entry_mask():
-    is_free = np.arange(2 * 10**6) % 7 > 0
+    is_free = np.arange(2 * 10**7) % 7 > 0
     flat, structure = jarp.ravel({"w": jnp.ones(is_free.size)}, select={"w": is_free})
     jitted = jax.jit(jarp.Structure.unravel)
     contenders = {
         "ours": lambda: structure.unravel(flat),
         "under jit": lambda: jitted(structure, flat),
     }
-    _compare("`unravel` with a mask of 2e6 entries", contenders)
+    _compare("`unravel` with a mask of 2e7 entries", contenders)
 
 
 class Tagger(jarp.Module):

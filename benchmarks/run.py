@@ -26,7 +26,12 @@ GROUPS = {
     "calls": [calls.filter_jit, calls.donation, calls.numpy_batch, calls.classes],
     "parameters": [fitting.training_step, fitting.many_leaves],
     "ravel": [flat.warm_calls, flat.many_leaves],
-    "large": [large.bounded_vectors, large.entry_mask, large.left_alone],
+    "large": [
+        large.bounded_vectors,
+        large.few_bounds,
+        large.entry_mask,
+        large.left_alone,
+    ],
     "paths": [paths.by_path, paths.batches],
     "lax": [
         control_flow.eager_calls,
