@@ -46,7 +46,8 @@ _LIBRARIES = ("jarp_eqx.", "jax.", "equinox.", "jaxtyping.")
 
 def _is_library(frame: types.FrameType) -> bool:
     name = frame.f_globals.get("__name__", "")
-    return name.startswith(_LIBRARIES) or name == "abc"  # which builds each class
+    # `abc` builds each class, and `contextlib` ends each block.
+    return name.startswith(_LIBRARIES) or name in ("abc", "contextlib")
 
 
 def user_frame() -> tuple[types.FrameType, int]:

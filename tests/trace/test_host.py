@@ -1,4 +1,5 @@
 import concurrent.futures
+import contextlib
 import gc
 import threading
 
@@ -102,6 +103,16 @@ def test_a_key_that_never_matched_warns():
     ):
         square(1)
     assert caught[0].filename == __file__
+
+
+def test_blocks_on_an_exit_stack_warn_at_the_users_line():
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(collect("h"))
+        stack.enter_context(inject(values={"h": [X, X]}))
+        mark(X)
+        with pytest.warns(UserWarning, match="'h'") as caught:
+            stack.close()
+    assert [warning.filename for warning in caught] == [__file__] * 2
 
 
 @pytest.mark.parametrize("jit", [jax.jit, eqx.filter_jit, jarp.filter_jit])

@@ -6,14 +6,13 @@ Each block changes JAX's state for its thread, so they must close as they opened
 import contextlib
 import functools
 import threading
-import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from jaxtyping import PyTree
 
-from jarp_eqx._internals import is_tracing
+from jarp_eqx._internals import is_tracing, warn
 from jarp_eqx._text import described
 from jarp_eqx.trace._checkpoint import require_hashable
 from jarp_eqx.trace._host import Collector, Injector, listening
@@ -115,7 +114,7 @@ def collect(collection: Hashable = None) -> Iterator[dict[Hashable, list[PyTree]
     finally:
         collector.flush()
     for message in collector.warnings():
-        warnings.warn(message, stacklevel=4)
+        warn(message)
 
 
 @block
@@ -163,4 +162,4 @@ def inject(
         yield
     injector.raise_error()
     for message in injector.warnings():
-        warnings.warn(message, stacklevel=4)
+        warn(message)
