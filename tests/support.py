@@ -91,9 +91,10 @@ def primitives(fn, *args):
 
 def run_python(code, check=True, **environment):
     """Run code in a new process that can import the tests' helper modules."""
+    paths = os.pathsep.join(str(ROOT / folder) for folder in ("src", "tests"))
     result = subprocess.run(
         [sys.executable, "-W", "error", "-c", textwrap.dedent(code)],
-        env={**os.environ, "PYTHONPATH": str(ROOT / "tests"), **environment},
+        env={**os.environ, "PYTHONPATH": paths, **environment},
         capture_output=True,
         text=True,
         check=False,

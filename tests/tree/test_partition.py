@@ -83,8 +83,9 @@ def test_combine_undoes_partition(tree):
     assert repr(combine(*partition(tree))) == repr(tree)
 
 
-def test_optree_does_the_work_in_a_private_namespace():
-    assert isinstance(partition(MLP)[1].skeleton.treedef, optree.PyTreeSpec)
+def test_optree_learns_our_types_in_a_private_namespace():
+    partition(MLP)
+    assert not optree.tree_is_leaf(MLP, namespace="jarp_eqx")
     assert optree.tree_is_leaf(MLP)
 
 

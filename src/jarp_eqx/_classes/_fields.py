@@ -23,8 +23,8 @@ from jarp_eqx._core._arrays import (
     to_host_array,
 )
 from jarp_eqx._core._bounds import Bounds, BoundsLike, Transform, parse_transform
+from jarp_eqx._core._dict_order import flatten_in_order
 from jarp_eqx._core._metadata import detach
-from jarp_eqx._core._partition import flatten_in_order
 from jarp_eqx._core._paths import Declared, Role, below, declared_by
 from jarp_eqx._internals import warn
 from jarp_eqx._typecheck import annotations_of, inexact_kind
@@ -90,7 +90,7 @@ def _to_arrays(value: PyTree, subject: str, wanted_kind: _WantedKind) -> PyTree:
         return _to_array(value, subject, wanted_kind)
     flatten(value)  # refuses a cycle
     # optree, unlike `jax.tree.map`, keeps the order of dicts.
-    return flatten_in_order(value, is_number_list).spec.unflatten(
+    return flatten_in_order(value, is_number_list)[1].unflatten(
         _to_array(leaf, below(subject, keys), wanted_kind)
         for keys, leaf in jax.tree.leaves_with_path(value, is_number_list)
     )

@@ -29,8 +29,8 @@ from jaxtyping import PyTree
 
 from jarp_eqx._core._arrays import flatten
 from jarp_eqx._core._bounds import Bounds, Transform
+from jarp_eqx._core._dict_order import SORTED_DICTS, flatten_node
 from jarp_eqx._core._metadata import Box
-from jarp_eqx._core._partition import flatten_node
 from jarp_eqx._core._skeleton import module_fields
 from jarp_eqx._internals import warn
 from jarp_eqx._text import described
@@ -63,6 +63,13 @@ def constrains_a_field(cls: type) -> bool:
         not d.trainable or d.bounds or d.transform is not None
         for d in declared_by(cls).values()
     )
+
+
+@functools.lru_cache(maxsize=1024)
+def hidden_fields(cls: type) -> frozenset[str]:
+    """The names of a class's `repr=False` fields."""
+    fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
+    return frozenset(field.name for field in fields if not field.repr)
 
 
 # The name of what a registered class, other than a dataclass, keeps in its definition.
@@ -144,7 +151,6 @@ def children(node: PyTree, is_fresh: bool = False) -> dict[Hashable, PyTree] | N
 
 
 _LARGE = 256  # items in a collection that is metadata
-_UNORDERED = (dict, collections.defaultdict)
 
 ChangeModule = Callable[[eqx.Module, dict[str, Any]], eqx.Module]
 
@@ -160,6 +166,7 @@ class Part(NamedTuple):
     declared: Declared | None  # if it is a marked field
     is_node: bool  # what it holds follows it in the list
     in_metadata: bool  # JAX does not see it, since a static field holds it
+    is_hidden: bool  # it lies in a `repr=False` field, so no text may show its value
 
     @property
     def is_leaf(self) -> bool:
@@ -201,25 +208,38 @@ def parts(
     """
     flatten(tree)  # refuses a cycle
     found: list[Part] = []
-    pending: list[tuple[Any, ...]] = [(path, tree, -1, 0, "", None, False)]
+    pending: list[tuple[Any, ...]] = [(path, tree, -1, 0, "", None, False, False)]
     while pending:
-        path, node, parent, depth, name, declared, in_metadata = pending.pop()
+        path, node, parent, depth, name, declared, in_metadata, is_hidden = (
+            pending.pop()
+        )
         is_closed = in_metadata and not opens(path, node)
         inside = None if is_closed else children(node, is_fresh=not in_metadata)
         is_node = inside is not None
         found.append(
-            Part(path, node, parent, depth, name, declared, is_node, in_metadata)
+            Part(
+                path,
+                node,
+                parent,
+                depth,
+                name,
+                declared,
+                is_node,
+                in_metadata,
+                is_hidden,
+            )
         )
         if not inside:
             continue
         marked: Mapping[Any, Declared] = declared_by(type(node))
         keys: list[Any] = [key for key in inside if as_written or key is not OWN_DATA]
-        if type(node) in _UNORDERED and not (in_metadata or as_written):
+        if type(node) in SORTED_DICTS and not (in_metadata or as_written):
             keys.sort()
         for key in reversed(keys):
             child, place = inside[key], (len(found) - 1, depth + 1, key)
             role = marked.get(key), in_metadata or type(child) is StaticValue
-            pending.append((child_path(path, key), unwrap(child), *place, *role))
+            hides = is_hidden or key in hidden_fields(type(node))
+            pending.append((child_path(path, key), unwrap(child), *place, *role, hides))
     return found
 
 
@@ -283,7 +303,7 @@ def _rebuild(
         return node | changes
     if any(type(inside[name]) is StaticValue for name in changes):
         return dataclasses.replace(node, **changes)
-    _, one_level, _ = flatten_node(node)
+    _, one_level = flatten_node(node)
     return one_level.unflatten(
         changes.get(name, child)
         for name, child in inside.items()

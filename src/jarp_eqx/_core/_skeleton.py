@@ -1,10 +1,11 @@
-"""The boundary between arrays and metadata: a tree, less its arrays."""
+"""The one split of a tree: its arrays, and a `Skeleton` that holds all the rest."""
 
 import dataclasses
+import enum
 import functools
 import operator
 import types
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from itertools import compress
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,11 +15,14 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from jarp_eqx._core._arrays import PyTreeDef, flatten
+from jarp_eqx._core._dict_order import SORTED_DICTS, flatten_in_order
 from jarp_eqx._core._metadata import (
     compares_by_identity,
     detach,
     fingerprint,
     has_parts,
+    is_trackable,
+    picklable,
 )
 
 _T = TypeVar("_T")
@@ -104,39 +108,63 @@ def leaf_key(leaf: object) -> Hashable:
     return tuple(map(id, anchors(leaf))) or fingerprint(leaf)
 
 
-class Skeleton:
-    """A tree's definition and metadata, ready to take arrays back in."""
+class Hole(enum.Enum):
+    """Stands for an array in a pickled `Skeleton`."""
 
-    __slots__ = ("_copies", "_node_key", "metadata", "roles", "treedef")
+    ARRAY = 0
+
+
+class Skeleton:
+    """A tree without its arrays: hashable, picklable, and a PyTree with no leaves.
+
+    Two skeletons are equal when they have the same nodes and the same metadata. As in
+    JAX, the order of a dict does not count.
+
+    Attributes:
+        treedef: JAX's treedef of the whole tree.
+        roles: Which leaves are arrays.
+        metadata: The other leaves.
+    """
+
+    # These are set by `partition`, for a skeleton that is stored or given to a user.
+    _ordered_treedef: PyTreeDef | None = None  # restores the order of dicts
+    _dict_keys: tuple[Hashable, ...] = ()  # that order
+    _copies_metadata = False  # whether each tree gets its own sets and lists
+    node_types: frozenset[type] = frozenset()
 
     def __init__(
-        self,
-        treedef: PyTreeDef,
-        roles: Roles,
-        metadata: Sequence[Any],
-        copies: bool = False,
+        self, treedef: PyTreeDef, roles: Roles, metadata: Sequence[Any]
     ) -> None:
         self.treedef = treedef
         self.roles = roles
         self.metadata = metadata
-        self._copies = copies
-        self._node_key: Hashable | None = None
 
-    @property
+    @functools.cached_property
+    def num_arrays(self) -> int:
+        return sum(self.roles.is_array)
+
+    @functools.cached_property
     def node_key(self) -> Hashable:
-        if self._node_key is None:
-            self._node_key = node_key(self.treedef)
-        return self._node_key
+        return node_key(self.treedef)
 
     def leaves(self, arrays: Sequence[object]) -> Sequence[Any]:
-        metadata = map(detach, self.metadata) if self._copies else self.metadata
+        """All the leaves of the tree, with these values in the places of its arrays."""
+        metadata = self.metadata
+        if self._copies_metadata:
+            metadata = map(detach, metadata)
         return self.roles.interleave((*arrays, *metadata))
 
+    def unflatten(self, leaves: Iterable[object]) -> PyTree:
+        if self._ordered_treedef is None:
+            return self.treedef.unflatten(leaves)
+        return self._ordered_treedef.unflatten(leaves)
+
     def fill(self, arrays: Sequence[object]) -> PyTree:
-        return self.treedef.unflatten(self.leaves(arrays))
+        """The tree, with these values in the places of its arrays."""
+        return self.unflatten(self.leaves(arrays))
 
     def key(self) -> Hashable:
-        """Equal for the same nodes and metadata, while the leaves' `anchors` live."""
+        """A key for a cache. It holds the `id`s of anchors, and keeps none alive."""
         leaves = map(leaf_key, self.metadata)
         return self.treedef, self.node_key, self.roles.is_array, *leaves
 
@@ -144,29 +172,78 @@ class Skeleton:
         """A skeleton to store: it shares no set or list with any tree, old or new."""
         if not self.roles.has_containers:
             return self
-        metadata = tuple(map(detach, self.metadata))
-        return Skeleton(self.treedef, self.roles, metadata, copies=True)
+        stored = Skeleton(self.treedef, self.roles, tuple(map(detach, self.metadata)))
+        stored._copies_metadata = True
+        return stored
 
     def inspect(
-        self, shapes: Sequence[jax.ShapeDtypeStruct], explain: Callable[[PyTree], _T]
+        self, types: Sequence[jax.ShapeDtypeStruct], look: Callable[[PyTree], _T]
     ) -> _T:
         """Call `look` on the tree when its arrays are gone, as for an error message.
 
         The tree holds tracers, since a node's constructor may refuse any stand-in.
         """
-        found = []
+        results = []
 
         def run(tracers: Sequence[Array]) -> None:
-            found.append(explain(self.fill(tracers)))
+            results.append(look(self.fill(tracers)))
 
-        jax.eval_shape(run, shapes)
-        return found[0]
+        jax.eval_shape(run, types)
+        return results[0]
+
+    @functools.cached_property
+    def _key(self) -> Hashable:
+        return self.key()
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(self._key)
+
+    @functools.cached_property
+    def for_jit(self) -> tuple[Hashable, ...]:
+        """What `==` lets pass, but a compiled program could tell apart."""
+        may_have_changed = not is_trackable(self.metadata)
+        return self._dict_keys, object() if may_have_changed else None
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Skeleton) and self._key == other._key
+
+    def __repr__(self) -> str:
+        return f"Skeleton({self.num_arrays} arrays, {len(self.metadata)} other leaves)"
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "Skeleton":
+        return self
+
+    def __reduce__(self) -> tuple[Callable[[PyTree], "Skeleton"], tuple[PyTree]]:
+        # The tree itself is stored, since the format of a treedef is not ours to keep.
+        leaves = self.leaves([Hole.ARRAY] * self.num_arrays)
+        return load, (self.unflatten(map(picklable, leaves)),)
+
+
+jax.tree_util.register_pytree_node(
+    Skeleton,
+    lambda skeleton: ((), (skeleton, skeleton.for_jit)),
+    lambda data, _: data[0],
+)
+
+
+def load(template: PyTree) -> Skeleton:
+    """Open a pickled `Skeleton`."""
+    is_hole = [leaf is Hole.ARRAY for leaf in jax.tree.leaves(template)]
+    return partition(template, also=is_hole)[1]
+
+
+# Pickles name these two there.
+Hole.__module__ = load.__module__ = "jarp_eqx.tree._partition"
 
 
 def split_leaves(
     leaves: Sequence[Any], treedef: PyTreeDef, also: Sequence[bool] | None = None
 ) -> tuple[list[Any], Skeleton]:
-    """Take out of a flattened tree its arrays, and `also` the leaves marked there."""
+    """`split`, for a tree that is already flattened."""
     leaf_types = map(type, leaves)
     if also is not None:
         pairs = zip(leaf_types, also, strict=True)
@@ -179,9 +256,32 @@ def split_leaves(
     return list(compress(leaves, roles.is_array)), Skeleton(treedef, roles, metadata)
 
 
-def split(tree: PyTree) -> tuple[list[Any], Skeleton]:
-    """Take the arrays out of a tree."""
-    return split_leaves(*flatten(tree))
+def split(
+    tree: PyTree, also: Sequence[bool] | None = None
+) -> tuple[list[Any], Skeleton]:
+    """Take the arrays out of a tree, and `also` each leaf that has a `True` there."""
+    return split_leaves(*flatten(tree), also)
+
+
+def partition(
+    tree: PyTree, also: Sequence[bool] | None = None
+) -> tuple[list[Any], Skeleton]:
+    """`split`, for a skeleton that outlives the call.
+
+    The skeleton is a snapshot, and it gives back each dict in the user's order, where
+    JAX's transforms sort the keys.
+    """
+    nodes: list[PyTree] = []
+    leaves, ordered_treedef = flatten_in_order(tree, nodes.append)
+    arrays, skeleton = split_leaves(leaves, jax.tree.structure(tree), also)
+    skeleton = skeleton.snapshot()
+    skeleton.node_types = frozenset(map(type, nodes))
+    if not skeleton.node_types.isdisjoint(SORTED_DICTS):
+        skeleton._ordered_treedef = ordered_treedef
+        skeleton._dict_keys = tuple(
+            tuple(node) for node in nodes if type(node) in SORTED_DICTS
+        )
+    return arrays, skeleton
 
 
 @functools.lru_cache(maxsize=1024)

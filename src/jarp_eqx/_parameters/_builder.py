@@ -32,11 +32,11 @@ from jarp_eqx._core._bounds import (
     unconstrain,
 )
 from jarp_eqx._core._metadata import Box
-from jarp_eqx._core._partition import Static
 from jarp_eqx._core._paths import shown
 from jarp_eqx._core._selection import (
     EntryMask,
 )
+from jarp_eqx._core._skeleton import Skeleton
 from jarp_eqx._parameters._ties import (
     ArrayType,
     Tie,
@@ -54,7 +54,7 @@ _T = TypeVar("_T")
 class Recipe:
     """The static half of a `Builder`. Its dicts go by path."""
 
-    model: Static
+    model: Skeleton
     arrays: dict[str, ArrayType]  # every array of the model, in its order
     params: dict[str, ArrayType]
     masks: dict[str, EntryMask]  # of the arrays that are partly free
@@ -80,7 +80,7 @@ class ValueMap:
     scale: AnyArray | None = None  # 1 for the entries that have a bound
     bounds: Interval | None = None
     # Partitioned, since JAX must neither hash a transform nor trace its metadata.
-    transform: tuple[list[Array], Static] | None = None
+    transform: tuple[list[Array], Skeleton] | None = None
 
     def __call__(self, u: Array) -> Array:
         if self.transform is not None:
@@ -137,10 +137,9 @@ class ValueMap:
             return end if array is None else f"{array.item():g}" if is_one else "..."
 
         if self.transform is not None:
-            skeleton = self.transform[1].skeleton
-            return (
-                f"by {(skeleton.treedef.type or type(skeleton.metadata[0])).__name__}"
-            )
+            skeleton = self.transform[1]
+            node = skeleton.treedef.node_data()
+            return f"by {(node[0] if node else type(skeleton.metadata[0])).__name__}"
         notes = [] if self.scale is None else [f"scale {text(self.scale)}"]
         if bounds := self.bounds:
             sides = text(bounds.lower, "-inf"), text(bounds.upper, "inf")
@@ -202,7 +201,7 @@ class Builder(Generic[_T]):
             values[path] = x if mask is None else mask.put_sharded(x, values[path])
 
         def rebuild(values: Mapping[str, Array]) -> _T:
-            return recipe.model.skeleton.fill([values[p] for p in recipe.arrays])
+            return recipe.model.fill([values[p] for p in recipe.arrays])
 
         fill_ties(recipe.ties, values, recipe.arrays, rebuild, checks_order)
         for path in sorted(maps.keys() - recipe.params.keys()):

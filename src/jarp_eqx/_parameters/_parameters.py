@@ -31,7 +31,6 @@ from jarp_eqx._core._bounds import (
     parse_transform,
     real_array,
 )
-from jarp_eqx._core._partition import partition_with
 from jarp_eqx._core._paths import (
     Part,
     Patterns,
@@ -49,6 +48,7 @@ from jarp_eqx._core._selection import (
     is_inexact_leaf,
     select_leaves,
 )
+from jarp_eqx._core._skeleton import partition
 from jarp_eqx._internals import warn
 from jarp_eqx._parameters._builder import (
     Builder,
@@ -65,7 +65,6 @@ from jarp_eqx._parameters._ties import (
     origins,
 )
 from jarp_eqx._text import entry_name, short
-from jarp_eqx.tree._partition import partition
 
 _T = TypeVar("_T")
 
@@ -147,7 +146,7 @@ def parameters(
     maps = {path: value_map for path, value_map in maps.items() if value_map}
     params = _unconstrained(free, maps, masks)
     is_array = [leaf.path in types for leaf in leaf_parts(found)]
-    model = partition_with(tree, lambda _: is_array)[1]
+    model = partition(tree, also=is_array)[1]
     param_types = {path: _type_of(u) for path, u in params.items()}
     build = assemble(Recipe(model, types, param_types, masks, ties), (fixed, maps))
     if ties:

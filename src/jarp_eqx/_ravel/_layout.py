@@ -32,7 +32,6 @@ from jarp_eqx._core._diff import (
     match,
 )
 from jarp_eqx._core._guard import Guard, guard_for
-from jarp_eqx._core._partition import Static, key_paths
 from jarp_eqx._core._paths import (
     Part,
     Patterns,
@@ -49,7 +48,7 @@ from jarp_eqx._core._selection import (
     no_prefix,
     spread,
 )
-from jarp_eqx._core._skeleton import roles_of
+from jarp_eqx._core._skeleton import Skeleton, roles_of
 from jarp_eqx._ravel._bounds import VectorBounds, real_dtype
 from jarp_eqx._ravel._kernels import (
     SMALL,
@@ -105,7 +104,7 @@ class Layout:
 
     def __init__(
         self,
-        static: Static,
+        static: Skeleton,
         array_shapes: tuple[Shape, ...],
         selected: tuple[bool, ...],
         plan: Plan,
@@ -153,11 +152,11 @@ class Layout:
     def in_vector(self) -> list[bool]:
         """For each leaf of the tree, whether it is in the vector."""
         selected = iter(self.selected)
-        return [flag and next(selected) for flag in self.static.skeleton.roles.is_array]
+        return [flag and next(selected) for flag in self.static.roles.is_array]
 
     @functools.cached_property
     def leaf_paths(self) -> list[str]:
-        keys = key_paths(self.static.skeleton.treedef)
+        keys = self.inspect(lambda t: [k for k, _ in jax.tree.leaves_with_path(t)])
         texts = list(map(path_text, keys))
         counts = collections.Counter(texts)  # a dict key may itself hold a dot
         pairs = zip(texts, keys, strict=True)
@@ -173,7 +172,7 @@ class Layout:
     @functools.cached_property
     def left_out_paths(self) -> list[str]:
         """The arrays that are left out, and then those with an entry mask."""
-        of_arrays = compress(self.leaf_paths, self.static.skeleton.roles.is_array)
+        of_arrays = compress(self.leaf_paths, self.static.roles.is_array)
         whole = compress(of_arrays, map(operator.not_, self.selected))
         return [*map(shown, whole), *map(self.path_of, self.entries)]
 
@@ -249,7 +248,7 @@ class Layout:
 
     def inspect(self, explain: Callable[[PyTree], _T]) -> _T:
         """Call `look` on a tree like the recorded one, for an error message."""
-        return self.static.skeleton.inspect(self._types, explain)
+        return self.static.inspect(self._types, explain)
 
     @functools.cached_property
     def _types(self) -> list[jax.ShapeDtypeStruct]:
@@ -261,7 +260,7 @@ class Layout:
 
     def read(self, tree: PyTree) -> tuple[list[Any], Shape]:
         """Check a tree, and give its selected leaves (or `None`s) and batch axes."""
-        skeleton = self.static.jax_skeleton
+        skeleton = self.static
         found = match(skeleton, tree, eqx.is_array_like, allows_none=True)
         if found is None or found[1]:
             raise self._mismatch(tree, found)
@@ -292,7 +291,7 @@ class Layout:
                 lambda ours: str(first_difference(ours, tree, counts))
             )
             return ValueError(f"{MISMATCH}: {detail}.")
-        skeleton, index = self.static.skeleton, found[1][0]
+        skeleton, index = self.static, found[1][0]
         path, leaf = self.leaf_paths[index], found[0][index]
         recorded = skeleton.leaves(self.array_shapes)[index]
         if skeleton.roles.is_array[index]:

@@ -17,7 +17,6 @@ from jarp_eqx._core._arrays import (
     refuse_masked,
 )
 from jarp_eqx._core._bounds import Bounds, BoundsLike
-from jarp_eqx._core._partition import Flat, flatten_in_order, partition_flat
 from jarp_eqx._core._paths import (
     Part,
     Patterns,
@@ -37,6 +36,7 @@ from jarp_eqx._core._selection import (
     is_predicate,
     select_leaves,
 )
+from jarp_eqx._core._skeleton import Skeleton, partition
 from jarp_eqx._internals import ask_predicate, warn
 from jarp_eqx._ravel._bounds import (
     VectorBounds,
@@ -100,15 +100,17 @@ def ravel(
         >>> structure.unravel([2, 3])
         {'w': Array([2., 3.], dtype=float32), 'unit': 'm'}
     """
-    flat = flatten_in_order(tree)
+    arrays, static = partition(tree)
+    every_leaf = static.leaves(arrays)
     found, choices = _parts_and_choices(
-        tree, flat, select, exclude, has_bounds=bounds is not None
+        tree, static, every_leaf, select, exclude, has_bounds=bounds is not None
     )
     is_chosen = [choice is not False for choice in choices]
-    arrays, static = partition_flat(tree, flat, is_chosen or None)
-    roles = static.skeleton.roles
+    if is_chosen:
+        arrays, static = partition(tree, is_chosen)
+    roles = static.roles
     if roles.has_numpy:
-        _refuse_masked_leaves(tree, flat)
+        _refuse_masked_leaves(tree, every_leaf)
     dtypes = () if choices else tuple(attribute_of_each("dtype", arrays))
     flags = compress(is_chosen, roles.is_array) if choices else map(is_numeric, dtypes)
     selected = tuple(flags)
@@ -129,8 +131,8 @@ def ravel(
             entries[index] = EntryMask(choice)
             leaves[index] = entries[index].take(leaves[index])
     plan = plan_for(attribute_of_each("shape", leaves), dtypes, bool(split_complex))
-    if not leaves or jax.ShapeDtypeStruct in map(type, static.skeleton.metadata):
-        _warn_of_missing_leaves(flat.leaves, select, exclude, is_empty=not leaves)
+    if not leaves or jax.ShapeDtypeStruct in map(type, static.metadata):
+        _warn_of_missing_leaves(every_leaf, select, exclude, is_empty=not leaves)
     chosen = list(compress(leaf_parts(found), is_chosen))
     by_leaf = _bounds_by_leaf(found, chosen, plan, entries, bounds)
     shapes = tuple(getattr(x, "shape", ()) for x in arrays) if left_out else plan.shapes
@@ -143,19 +145,24 @@ def ravel(
 
 
 def _parts_and_choices(
-    tree: PyTree, flat: Flat, select: PyTree, exclude: Selection, has_bounds: bool
+    tree: PyTree,
+    static: Skeleton,
+    every_leaf: Sequence[object],
+    select: PyTree,
+    exclude: Selection,
+    has_bounds: bool,
 ) -> tuple[list[Part], list[Choice]]:
     """The tree's parts, and a choice for each leaf; each empty if it is not needed.
 
     Finding the paths takes longer than all the rest of `ravel`.
     """
-    is_marked = has_bounds or any(map(constrains_a_field, flat.node_types))
+    is_marked = has_bounds or any(map(constrains_a_field, static.node_types))
     if is_marked or not (is_predicate(select, tree) and is_nothing(exclude)):
         found = parts(tree)
         return found, select_leaves(found, select, exclude, "ravel", is_numeric_leaf)
     if select is eqx.is_array:
         return [], []
-    return [], [is_numeric_leaf(x) and ask_predicate(select, x) for x in flat.leaves]
+    return [], [is_numeric_leaf(x) and ask_predicate(select, x) for x in every_leaf]
 
 
 def _bounds_by_leaf(
@@ -205,7 +212,7 @@ def _warn_of_missing_leaves(
         )
 
 
-def _refuse_masked_leaves(tree: PyTree, flat: Flat) -> None:
-    for index, leaf in enumerate(flat.leaves):
+def _refuse_masked_leaves(tree: PyTree, every_leaf: Sequence[object]) -> None:
+    for index, leaf in enumerate(every_leaf):
         if isinstance(leaf, np.ma.MaskedArray):
             refuse_masked(leaf, shown(leaf_paths(tree)[index]))

@@ -102,7 +102,7 @@ class Structure(Generic[_T]):
     @property
     def is_leaf(self) -> bool:
         """Whether the recorded tree was itself one array."""
-        return self._layout.static.skeleton.treedef.is_leaf() and bool(
+        return jtu.treedef_is_leaf(self._layout.static.treedef) and bool(
             self._layout.selected
         )
 
@@ -180,7 +180,7 @@ class Structure(Generic[_T]):
                 pieces[leaf] = entries.put(pieces[leaf], unboxed(whole))
             sources = iter(copies_for_tree(left_out[:num_whole])), iter(pieces)
             pieces = [next(sources[flag]) for flag in layout.selected]
-        return layout.static.skeleton.fill(pieces)
+        return layout.static.fill(pieces)
 
     def unravel(self, flat: Vector | _T, dtype: DTypeLike | None = None) -> _T:
         """Rebuild a tree from a vector, or a batched tree from a batch of vectors.

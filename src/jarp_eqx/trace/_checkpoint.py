@@ -25,12 +25,10 @@ from jarp_eqx._core._arrays import (
 from jarp_eqx._core._contexts import Mode, Request, checkpoint_mode
 from jarp_eqx._core._diff import Difference, differences, first_difference
 from jarp_eqx._core._metadata import is_hashable
-from jarp_eqx._core._partition import Static, key_paths, partition_with
-from jarp_eqx._core._paths import leaf_paths, path_text, shown
-from jarp_eqx._core._skeleton import Skeleton
+from jarp_eqx._core._paths import leaf_paths, shown
+from jarp_eqx._core._skeleton import Skeleton, partition
 from jarp_eqx._internals import construct_text
 from jarp_eqx._text import described
-from jarp_eqx.tree._partition import partition
 
 _T = TypeVar("_T")
 
@@ -79,12 +77,8 @@ class CheckpointInfo:
 
     key: Hashable
     collection: Hashable
-    static: Static
+    skeleton: Skeleton
     types: Sequence[jax.ShapeDtypeStruct]
-
-    @property
-    def skeleton(self) -> Skeleton:
-        return self.static.skeleton
 
     def __repr__(self) -> str:
         return repr(self.key)
@@ -158,14 +152,14 @@ class Replacement:
         leaves, self._treedef = flatten(value)
         self._types = [abstract(x) if eqx.is_array(x) else x for x in leaves]
         self._leaves = [_detached(x) if eqx.is_array(x) else x for x in leaves]
-        arrays, self._static = partition(value)
+        arrays, self._skeleton = partition(value)
         self._array_types = list(map(abstract, arrays))
 
     def replace_metadata_of(self, value: PyTree) -> PyTree:
         """Give `value` this one's metadata, unless their arrays are in other places."""
-        if partition(value)[1] == self._static:
+        if partition(value)[1] == self._skeleton:
             return value
-        form = self._static.skeleton.fill(self._array_types)
+        form = self._skeleton.fill(self._array_types)
         if isinstance(value, NUMBERS) and isinstance(form, NUMBERS):
             return value  # it is replaced as an array, just as in compiled code
         changed = [
@@ -179,8 +173,8 @@ class Replacement:
         leaves = zip(leaf_paths(value), flatten(value)[0], strict=True)
         arrays = {path: leaf for path, leaf in leaves if eqx.is_array(leaf)}
         is_array = [path in arrays for path in leaf_paths(form)]
-        _, static = partition_with(form, lambda _: is_array)
-        return static.skeleton.fill(list(arrays.values()))
+        _, skeleton = partition(form, also=is_array)
+        return skeleton.fill(list(arrays.values()))
 
     def arrays_for(self, info: CheckpointInfo, subject: str) -> list[Array]:
         """Give the arrays for the checkpoint of `info`, with PRNG keys unwrapped."""
@@ -191,17 +185,17 @@ class Replacement:
                 for x, flag in zip(types, is_array, strict=True)
             ]
         shapes = ([x.shape for x in side] for side in (info.types, self._array_types))
-        if self._static != info.static or operator.ne(*shapes):
+        if self._skeleton != info.skeleton or operator.ne(*shapes):
             _require_form(info, self._treedef.unflatten(types), subject)
         arrays = []
         positions = compress(range(len(types)), is_array)
         for index, like in zip(positions, info.types, strict=True):
             array = _in_dtype_of(self._leaves[index], like, types[index])
             if array is None:
-                keys = key_paths(info.skeleton.treedef)[index]
+                path = info.skeleton.inspect(info.types, leaf_paths)[index]
                 raise TypeError(
                     f"{subject} does not fit the checkpoint: "
-                    f"{shown(path_text(keys))} is {like.dtype}, which "
+                    f"{shown(path)} is {like.dtype}, which "
                     f"cannot hold the given {types[index].dtype} value."
                 )
             arrays.append(array)

@@ -29,7 +29,7 @@ from jaxtyping import Array, PyTree
 
 from jarp_eqx._core._arrays import abstract
 from jarp_eqx._core._contexts import Params, Request, checkpoint_mode
-from jarp_eqx._core._skeleton import Skeleton
+from jarp_eqx._core._skeleton import Skeleton, partition
 from jarp_eqx._internals import refused_by, unwrapped
 from jarp_eqx.trace._checkpoint import (
     REACH_ADVICE,
@@ -40,7 +40,6 @@ from jarp_eqx.trace._checkpoint import (
 )
 from jarp_eqx.trace._primitive import checkpoint_p
 from jarp_eqx.tree._describe import diff
-from jarp_eqx.tree._partition import partition
 
 # For each key, arrays with a leading axis over its encounters. JAX would sort a plain
 # dict, and keys need not be comparable.
@@ -294,7 +293,7 @@ class MarkedProgram:
         info = dataclasses.replace(info, types=list(map(abstract, avals)))
         first = self.infos.setdefault(info.key, info)
         self.avals.setdefault(info.key, avals)
-        if (first.static, first.types) == (info.static, info.types):
+        if (first.skeleton, first.types) == (info.skeleton, info.types):
             return
         if difference := first.skeleton.inspect(
             first.types,
@@ -343,8 +342,8 @@ def _trace_with_marks(
     skeletons = []
 
     def on_arrays() -> Sequence[Array]:
-        arrays, static = partition(call())
-        skeletons.append(static.skeleton)
+        arrays, skeleton = partition(call())
+        skeletons.append(skeleton)
         return arrays
 
     functools.update_wrapper(on_arrays, call.func, updated=())  # JAX's errors name it

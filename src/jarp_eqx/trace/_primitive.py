@@ -21,7 +21,7 @@ from jaxtyping import Array, PyTree
 
 from jarp_eqx._core._arrays import NUMBERS, abstract, from_numpy
 from jarp_eqx._core._contexts import Params, Request, checkpoint_mode
-from jarp_eqx._core._partition import partition_with
+from jarp_eqx._core._skeleton import partition
 from jarp_eqx._internals import (
     check_checkpoints,
     checkpoint_effects,
@@ -250,7 +250,7 @@ partial_eval.partial_eval_jaxpr_custom_rules[checkpoint_p] = _remat_rule
 def _take_apart(
     value: PyTree, key: Hashable, collection: Hashable, is_traced: bool
 ) -> tuple[CheckpointInfo, list[Array]]:
-    arrays, static = partition_with(value, (lambda _: [True]) if is_traced else None)
+    arrays, static = partition(value, also=[True] if is_traced else None)
     arrays = [from_numpy(array, f"checkpoint {key!r}") for array in arrays]
     types = [abstract(jax.typeof(array)) for array in arrays]
     return CheckpointInfo(key, collection, static, types), arrays

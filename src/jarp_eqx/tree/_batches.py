@@ -15,18 +15,16 @@ from jaxtyping import Array, PyTree
 
 from jarp_eqx._core._arrays import (
     AnyArray,
-    PyTreeDef,
     flatten,
     from_numpy,
     rows_of,
     stack_arrays,
 )
+from jarp_eqx._core._dict_order import flatten_in_order
 from jarp_eqx._core._diff import Difference, first_difference, match
-from jarp_eqx._core._partition import Static, flatten_in_order
 from jarp_eqx._core._paths import leaf_paths, shown
-from jarp_eqx._core._skeleton import split_leaves
+from jarp_eqx._core._skeleton import Skeleton, partition, split_leaves
 from jarp_eqx._text import array_type, described
-from jarp_eqx.tree._partition import partition
 
 _T = TypeVar("_T")
 
@@ -63,8 +61,8 @@ def merge(
             error.add_note(f"{place}.")
             raise
 
-    spec: PyTreeDef = flatten_in_order(trees[0]).spec
-    return spec.unflatten(
+    _, ordered_treedef = flatten_in_order(trees[0])
+    return ordered_treedef.unflatten(
         [merged(i, c) if is_data[i] else c[0] for i, c in enumerate(columns)]
     )
 
@@ -90,14 +88,14 @@ def stack(trees: Iterable[_T], /) -> _T:
     return merge(members, stack_arrays, advice)
 
 
-def _split_batch(tree: PyTree) -> tuple[list[AnyArray], Static, int]:
+def _split_batch(tree: PyTree) -> tuple[list[AnyArray], Skeleton, int]:
     """Give the two halves of a batch, and its length."""
-    arrays, static = partition(tree)
+    arrays, skeleton = partition(tree)
     if not arrays:
         raise ValueError(f"A batch needs an array, but {described(tree)} has none.")
     for index, array in enumerate(arrays):
         if not array.ndim or array.shape[0] != arrays[0].shape[0]:
-            paths = list(compress(leaf_paths(tree), static.skeleton.roles.is_array))
+            paths = list(compress(leaf_paths(tree), skeleton.roles.is_array))
             found = (
                 f"{shown(paths[i])} is {array_type(arrays[i])}"
                 for i in sorted({0, index})
@@ -106,7 +104,7 @@ def _split_batch(tree: PyTree) -> tuple[list[AnyArray], Static, int]:
                 f"The arrays of a batch need one leading axis in common, but "
                 f"{' and '.join(found)}. Make batches with jarp.tree.stack or vmap."
             )
-    return arrays, static, arrays[0].shape[0]
+    return arrays, skeleton, arrays[0].shape[0]
 
 
 def unstack(tree: _T, /) -> list[_T]:
@@ -119,8 +117,8 @@ def unstack(tree: _T, /) -> list[_T]:
         >>> jarp.tree.unstack((jnp.array([1, 2]), "m"))
         [(Array(1, dtype=int32), 'm'), (Array(2, dtype=int32), 'm')]
     """
-    arrays, static, _ = _split_batch(tree)
-    return list(map(static.skeleton.fill, zip(*map(rows_of, arrays), strict=True)))
+    arrays, skeleton, _ = _split_batch(tree)
+    return list(map(skeleton.fill, zip(*map(rows_of, arrays), strict=True)))
 
 
 @jax.jit
@@ -167,13 +165,13 @@ def take(tree: _T, index: ArrayLike | slice | Sequence[int], /) -> _T:
         >>> jarp.tree.take((jnp.array([4, 5, 6]), "m"), [2, 0])
         (Array([6, 4], dtype=int32), 'm')
     """
-    arrays, static, length = _split_batch(tree)
+    arrays, skeleton, length = _split_batch(tree)
     if isinstance(index, slice):
-        return static.skeleton.fill([array[index] for array in arrays])
+        return skeleton.fill([array[index] for array in arrays])
     if isinstance(index, jax.core.Tracer):
-        return static.skeleton.fill([_take(from_numpy(x), index) for x in arrays])
+        return skeleton.fill([_take(from_numpy(x), index) for x in arrays])
     positions = _positions(index, length)
-    return static.skeleton.fill(
+    return skeleton.fill(
         [
             x[positions] if isinstance(x, np.ndarray) else _take(x, positions)
             for x in arrays

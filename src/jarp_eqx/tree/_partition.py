@@ -5,13 +5,14 @@ from typing import Any
 
 from jaxtyping import PyTree
 
-from jarp_eqx._core._partition import Hole, Static, load, partition_with
+from jarp_eqx._core import _skeleton
+from jarp_eqx._core._skeleton import Hole, Skeleton, load
 from jarp_eqx._text import short
 
 __all__ = ["Hole", "combine", "load", "partition"]  # pickles name `Hole` and `load`
 
 
-def partition(tree: PyTree, /) -> tuple[list[Any], Static]:
+def partition(tree: PyTree, /) -> tuple[list[Any], Skeleton]:
     """Separate a tree's arrays from everything else.
 
     Returns:
@@ -28,17 +29,17 @@ def partition(tree: PyTree, /) -> tuple[list[Any], Static]:
         >>> jarp.tree.combine([2 * arrays[0]], static)
         {'w': Array([2., 2.], dtype=float32), 'mode': 'fit'}
     """
-    return partition_with(tree, None)
+    return _skeleton.partition(tree)
 
 
-def combine(arrays: Sequence[Any], static: Static, /) -> PyTree:
+def combine(arrays: Sequence[Any], static: Skeleton, /) -> PyTree:
     """Rebuild the tree that [`partition`][jarp_eqx.tree.partition] took apart.
 
     Examples:
         >>> jarp.tree.combine(*jarp.tree.partition(("a", np.ones(1))))
         ('a', array([1.]))
     """
-    if not isinstance(static, Static):
+    if not isinstance(static, Skeleton):
         raise TypeError(
             f"combine(arrays, static) got {short(static)} for `static`. "
             "Pass the two results of partition, in their order."
@@ -49,4 +50,4 @@ def combine(arrays: Sequence[Any], static: Static, /) -> PyTree:
             f"combine expected {static.num_arrays} arrays, got {len(arrays)}. "
             "Pass one for each array that partition returned."
         )
-    return static.skeleton.fill(arrays)
+    return static.fill(arrays)

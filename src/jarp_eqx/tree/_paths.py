@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from jaxtyping import PyTree
 
 from jarp_eqx._core._arrays import PyTreeDef, flatten, is_shaped
-from jarp_eqx._core._partition import flatten_in_order
+from jarp_eqx._core._dict_order import flatten_in_order
 from jarp_eqx._core._paths import (
     Patterns,
     fixed_fields,
@@ -119,7 +119,7 @@ def label(tree: _T, labels: Mapping[str, object], /) -> _T:
     patterns.warn_of_idle(
         {i for x in arrays for i in patterns.reaching(x.path)}, "array"
     )
-    spec: PyTreeDef = flatten_in_order(tree).spec
+    spec: PyTreeDef = flatten_in_order(tree)[1]
     return spec.unflatten(
         patterns.value_at(leaf.path) if is_shaped(leaf.value) else leaf.value
         for leaf in leaf_parts(found)
