@@ -1,5 +1,3 @@
-import warnings
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -9,7 +7,7 @@ from marked import JITS, X, mark, recorded, square
 from support import assert_same, primitives
 
 import jarp_eqx as jarp
-from jarp_eqx import _internals, trace
+from jarp_eqx import trace
 from jarp_eqx.trace import collect, inject
 
 
@@ -207,13 +205,8 @@ def in_custom_vjp(x):
     return custom(x)
 
 
-def in_scan(x):
-    return jax.lax.scan(lambda c, y: (c, times_itself(y)), None, x[None])[1][0]
-
-
 @pytest.fixture
 def turn_on():
-    """Turn on one of JAX's options, and give the warnings of the first checkpoint."""
     before = {}
 
     def turn_on(option):
@@ -221,10 +214,6 @@ def turn_on():
             pytest.skip(f"This JAX has no {option}.")
         before[option] = jax.config.values[option]
         jax.config.update(option, True)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            recorded(mark, 1.0)
-        return [str(warning.message) for warning in caught]
 
     yield turn_on
     for option, value in before.items():
@@ -249,56 +238,38 @@ class TestNewVersionsOfConstructs:
         assert recorded(f, self.TWO) == [2]
         assert injected(f, [5.0])(self.TWO) == 10
 
-    def test_the_tools_reach_into_remat3(self, turn_on):
-        turn_on("jax_remat3")
-        f = jax.checkpoint(lambda x: times_itself(x))
-        self.check_blocks(f)
-        assert [tool(self.TWO) for tool in self.traced_tools(f)] == [2, 2, 10, 10]
-
-    @pytest.mark.parametrize("f", [times_itself, jax.jit(times_itself), in_custom_jvp])
-    def test_a_derivative_of_remat3_is_refused(self, turn_on, f):
-        turn_on("jax_remat3")
-        gradient = jax.grad(jax.checkpoint(lambda x: f(x)))
-        blocks = lambda x: recorded(gradient, x), injected(gradient, [5.0])
-        for tool in (*blocks, trace.capture(gradient)):
-            with pytest.raises(RuntimeError, match=r"'h' .*`jax_remat3`.* twice"):
+    @pytest.mark.parametrize("option", ["jax_remat3", "jax_scan3"])
+    def test_one_that_loses_checkpoints_is_refused(self, turn_on, option):
+        f = jax.jit(lambda x: times_itself(x))
+        turn_on(option)
+        blocks = lambda x: recorded(f, x), injected(f, [5.0])
+        for tool in (*blocks, *self.traced_tools(f)):
+            with pytest.raises(RuntimeError, match=f"`{option}` on.*'h'.*off"):
                 tool(self.TWO)
-        beside = jax.grad(lambda x: jax.checkpoint(jnp.sin)(mark(x)))
-        assert recorded(beside, self.TWO) == [2]
+        assert f(self.TWO) == 4
 
     @pytest.mark.parametrize(
         ("option", "f", "reason"),
         [
-            ("jax_scan3", in_scan, "`scan`.*`jax_scan3`"),
             ("jax_custom_jvp3", in_custom_jvp, "`custom_jvp`"),
             ("jax_custom_vjp3", in_custom_vjp, "`custom_vjp`"),
         ],
     )
     def test_only_blocks_reach_into_the_others(self, turn_on, option, f, reason):
         turn_on(option)
+        if jax.__version_info__ < (0, 12):
+            with pytest.raises(RuntimeError, match=f"`{option}` on"):
+                recorded(f, self.TWO)
+            return
         self.check_blocks(f)
+        assert recorded(jax.jit(lambda x: (f(x), x)[1]), self.TWO) == [2]
         for tool in self.traced_tools(f):
             with pytest.raises(RuntimeError, match=f"'h', which is inside {reason}"):
                 tool(self.TWO)
 
-    @pytest.mark.parametrize(
-        ("option", "is_sound"),
-        [
-            ("jax_remat3", jax.__version_info__ >= (0, 12, 2)),
-            ("jax_scan3", False),
-            ("jax_custom_jvp3", True),
-            ("jax_custom_vjp3", jax.__version_info__ >= (0, 12)),
-        ],
-    )
-    def test_one_that_can_lose_a_checkpoint_warns(self, turn_on, option, is_sound):
-        _internals._check_checkpoints.cache_clear()
-        found = [message.startswith(f"With {option} on") for message in turn_on(option)]
-        assert found == ([] if is_sound else [True])
-
-    def test_a_mark_that_was_not_found_is_not_blamed_on_fold(
-        self, turn_on, monkeypatch
-    ):
-        turn_on("jax_remat3")
-        monkeypatch.setattr("jarp_eqx.trace._evaluator.unwrapped", lambda *both: both)
+    def test_a_mark_that_was_not_found_raises(self, monkeypatch):
+        monkeypatch.setattr(
+            "jarp_eqx.trace._evaluator.inner_programs", lambda *_: ("hidden", [])
+        )
         with pytest.raises(RuntimeError, match="an operation that hides its program"):
-            trace.capture(jax.checkpoint(lambda x: mark(x)))(self.TWO)
+            trace.capture(jax.jit(lambda x: mark(x)))(self.TWO)

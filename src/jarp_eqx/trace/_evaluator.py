@@ -20,7 +20,6 @@ from jax.extend.core import (
     Jaxpr,
     JaxprEqn,
     Primitive,
-    jaxprs_in_params,
     primitives,
     unmapped_aval,
 )
@@ -30,7 +29,7 @@ from jaxtyping import Array, PyTree
 from jarp_eqx._core._arrays import abstract
 from jarp_eqx._core._contexts import Params, Request, checkpoint_mode
 from jarp_eqx._core._skeleton import Skeleton, partition
-from jarp_eqx._internals import refused_by, unwrapped
+from jarp_eqx._internals import inner_programs, refused_by
 from jarp_eqx.trace._checkpoint import (
     REACH_ADVICE,
     CheckpointInfo,
@@ -78,8 +77,9 @@ def run_count(primitive: Primitive, params: Params) -> int | None:
     return 1 if primitive in _CALLS else None
 
 
-def inner_equations(params: Params) -> list[JaxprEqn]:
-    return [equation for jaxpr in jaxprs_in_params(params) for equation in jaxpr.eqns]
+def inner_equations(primitive: Primitive, params: Params) -> tuple[str, list[JaxprEqn]]:
+    name, programs = inner_programs(primitive, params)
+    return name, [equation for jaxpr in programs for equation in jaxpr.eqns]
 
 
 def is_mark(primitive: Primitive, params: Params, request: Request) -> bool:
@@ -92,17 +92,14 @@ def find_marks(
 ) -> Iterator[tuple[JaxprEqn, int, str]]:
     """Yield each mark, how often it runs, and the construct that hides it if any."""
     for equation in equations:
-        primitive, params = unwrapped(equation.primitive, equation.params)
+        primitive, params = equation.primitive, equation.params
+        name, inside = inner_equations(primitive, params)
         if is_mark(primitive, params, request):
             yield equation, times, construct
         elif (inner := run_count(primitive, params)) is None:
-            yield from find_marks(
-                inner_equations(params), request, 0, construct or primitive.name
-            )
+            yield from find_marks(inside, request, 0, construct or name)
         else:
-            yield from find_marks(
-                inner_equations(params), request, times * inner, construct
-            )
+            yield from find_marks(inside, request, times * inner, construct)
 
 
 def count_encounters(
@@ -180,7 +177,6 @@ def evaluate_equation(
         return results, ArraysByKey(
             {mark.info.key: [jnp.expand_dims(x, 0) for x in outputs]}
         )
-    primitive, params = unwrapped(primitive, params)
     (name,) = {"jaxpr", "call_jaxpr"} & params.keys()
     jaxpr = params[name]
     if primitive is primitives.scan_p:

@@ -22,7 +22,6 @@ from jarp_eqx._internals import (
     copy_trace_settings,
     current_trace,
     trace_methods,
-    unwrapped,
 )
 from jarp_eqx.trace._checkpoint import Mark, out_of_reach
 from jarp_eqx.trace._evaluator import (
@@ -104,15 +103,12 @@ def _encounters(
     primitive: Primitive, params: Params, request: Request, construct: str = ""
 ) -> list[tuple[Mark, str]]:
     """Each run of a mark in order, with the construct that hides it if any."""
-    primitive, params = unwrapped(primitive, params)
+    name, equations = inner_equations(primitive, params)
     if is_mark(primitive, params, request):
         return [(params["action"], construct)]
     if (times := run_count(primitive, params)) is None:
-        times, construct = 1, construct or primitive.name
-    inner = (
-        _encounters(e.primitive, e.params, request, construct)
-        for e in inner_equations(params)
-    )
+        times, construct = 1, construct or name
+    inner = (_encounters(e.primitive, e.params, request, construct) for e in equations)
     return [encounter for found in inner for encounter in found] * times
 
 

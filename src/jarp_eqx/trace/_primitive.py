@@ -23,14 +23,13 @@ from jarp_eqx._core._arrays import NUMBERS, abstract, from_numpy
 from jarp_eqx._core._contexts import Params, Request, checkpoint_mode
 from jarp_eqx._core._skeleton import partition
 from jarp_eqx._internals import (
-    check_checkpoints,
     checkpoint_effects,
     is_hoisting,
     is_hoisting_from_remat,
     is_in_backward_pass,
     is_in_while_condition,
-    is_repeating_for_remat,
     is_tracing,
+    option_that_loses_checkpoints,
     transforms_values,
 )
 from jarp_eqx.trace._checkpoint import (
@@ -68,12 +67,6 @@ class _CheckpointPrimitive(Primitive):
         /,
     ) -> Sequence[Array]:
         action: _Action = params["action"]
-        if is_repeating_for_remat():
-            raise RuntimeError(
-                f"Checkpoint {action.info} is inside jax.checkpoint, and "
-                "with `jax_remat3` on, JAX would run it twice under differentiation. "
-                "Move it out of jax.checkpoint, or turn that option off."
-            )
         answers = isinstance(action, HostCall) and action.answers
         if answers and transforms_values(trace) and is_in_backward_pass():
             # A custom rule, such as a solver's, differentiates the forward code again.
@@ -316,18 +309,15 @@ def _leave_marks(
     return arrays
 
 
-def _trial_mark(array: Array) -> Array:
-    """A checkpoint that `capture` wants, for the check on first use."""
-    info, arrays = _take_apart(array, "trial", None, is_traced=False)
-    checkpoint_p.bind(*arrays, action=Mark(info, Request("capture", None, None, 0)))
-    return array
-
-
 def bind_checkpoint(
     value: PyTree, key: Hashable, collection: Hashable, requests: list[Request]
 ) -> PyTree:
     """Run a checkpoint for the open blocks, and for the tools that asked for it."""
-    check_checkpoints(checkpoint_p, _trial_mark)
+    if option := option_that_loses_checkpoints():
+        raise RuntimeError(
+            f"With the experimental option `{option}` on, JAX may drop or repeat "
+            f"checkpoint {key!r}. Turn that option off to use the trace tools."
+        )
     slot, injects, _ = checkpoint_mode.value
     blocks = [
         block for block in injectors(slot) if block.request.wants(key, collection)
