@@ -1,34 +1,36 @@
-"""`checkpoint`, what a program knows about one, and the values that may replace it."""
+"""`checkpoint`, and what it leaves in a program for the active tools."""
 
-import dataclasses
-import operator
 from collections.abc import Hashable, Sequence
-from itertools import compress
-from typing import NamedTuple, TypeVar, cast
+from typing import TypeVar, cast
 
-import equinox as eqx
 import jax
 import jax.core
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, PyTree
 
 from jarp_eqx._core._arrays import (
     NUMBERS,
     abstract,
-    flatten,
-    is_key,
-    is_numeric,
-    is_shaped,
-    lost_in_cast,
+    from_numpy,
 )
 from jarp_eqx._core._contexts import Mode, Request, checkpoint_mode
-from jarp_eqx._core._diff import Difference, differences, first_difference
 from jarp_eqx._core._metadata import is_hashable
-from jarp_eqx._core._paths import leaf_paths, shown
-from jarp_eqx._core._skeleton import Skeleton, partition
-from jarp_eqx._internals import construct_text
+from jarp_eqx._core._skeleton import partition
+from jarp_eqx._internals import (
+    is_in_while_condition,
+    is_tracing,
+    option_that_loses_checkpoints,
+)
 from jarp_eqx._text import described
+from jarp_eqx.trace._host import HostCall, Injector, injectors
+from jarp_eqx.trace._values import (
+    CheckpointInfo,
+    Mark,
+    out_of_reach,
+    replace_if,
+    unwrap_key,
+    wrap_key,
+)
 
 _T = TypeVar("_T")
 
@@ -63,182 +65,114 @@ def checkpoint(value: _T, *, key: Hashable, collection: Hashable = None) -> _T:
     requests = [request for request in requests if request.wants(key, collection)]
     if slot is None and not requests:
         return value
-    from jarp_eqx.trace._primitive import bind_checkpoint
-
     return cast(_T, bind_checkpoint(value, key, collection, requests))
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class CheckpointInfo:
-    """One call of `checkpoint`, less its arrays.
+def _bind(*arrays: ArrayLike, action: Mark | HostCall) -> list[Array]:
+    from jarp_eqx.trace._primitive import checkpoint_p  # loaded on first use
 
-    A primitive takes only arrays, so the rest travels as one of its parameters.
-    """
-
-    key: Hashable
-    collection: Hashable
-    skeleton: Skeleton
-    types: Sequence[jax.ShapeDtypeStruct]
-
-    def __repr__(self) -> str:
-        return repr(self.key)
+    return checkpoint_p.bind(*arrays, action=action)
 
 
-class Mark(NamedTuple):
-    """What a checkpoint leaves in a program for the one tool that is to act on it."""
-
-    info: CheckpointInfo
-    request: Request
-    batch: tuple[int, ...] = ()  # the `vmap` axes in front of each array
-
-    def __repr__(self) -> str:
-        return f"{self.request.tool} {self.info}"
+def _take_apart(
+    value: PyTree, key: Hashable, collection: Hashable, is_traced: bool
+) -> tuple[CheckpointInfo, list[Array]]:
+    arrays, static = partition(value, also=[True] if is_traced else None)
+    arrays = [from_numpy(array, f"checkpoint {key!r}") for array in arrays]
+    types = [abstract(jax.typeof(array)) for array in arrays]
+    return CheckpointInfo(key, collection, static, types), arrays
 
 
-def out_of_reach(mark: Mark, construct: str | None) -> RuntimeError:
-    """The error for a mark in a construct whose runs the evaluator cannot count."""
-    unknown = "an operation that hides its program"
-    place = unknown if construct is None else construct_text(construct)
-    key, tool = mark.info.key, mark.request.tool
-    if tool == "inject":
-        return RuntimeError(
-            "inject inside a traced function cannot count the runs of checkpoint "
-            f"{key!r}, which is inside {place}. Put the block outside every "
-            "transform, or inside that function."
-        )
-    return RuntimeError(
-        f"{tool} cannot reach checkpoint {key!r}, which is inside {place}. "
-        f"{REACH_ADVICE}"
-    )
-
-
-REACH_ADVICE = (
-    "Move the checkpoint out of it, apply the transform to the function inside it, "
-    "or use the blocks trace.collect and trace.inject."
-)
-
-
-def unwrap_key(array: Array) -> Array:
-    """Give a PRNG key as its integers, which NumPy can hold."""
-    return jax.random.key_data(array) if is_key(array) else array
-
-
-def wrap_key(array: Array, like: jax.ShapeDtypeStruct) -> Array:
-    return jax.random.wrap_key_data(array, dtype=like.dtype) if is_key(like) else array
-
-
-def resharded(array: Array, like: Array) -> Array:
-    """Give an array the explicit sharding of another, which JAX will not do unasked."""
-    own, wanted = jax.typeof(array).sharding, jax.typeof(like).sharding
-    if own.spec == wanted.spec or not any(own.spec):
-        return array
-    return jax.sharding.reshard(array, own.update(spec=wanted.spec))
-
-
-def replace_if(replaced: ArrayLike, new: Array, old: Array) -> Array:
-    """`new` if `replaced`, else `old`, whose weak type later dtypes depend on."""
-    if jax.typeof(old).weak_type and not jax.typeof(new).weak_type:
-        new = jax.lax.full_like(old, 0).at[...].set(new)
-    return jnp.where(replaced, resharded(new, old), old)
-
-
-class Replacement:
-    """A value that is to replace a checkpoint's.
-
-    It is taken apart at once, since a host callback must not call JAX.
-    """
-
-    def __init__(self, value: PyTree) -> None:
-        leaves, self._treedef = flatten(value)
-        self._types = [abstract(x) if eqx.is_array(x) else x for x in leaves]
-        self._leaves = [_detached(x) if eqx.is_array(x) else x for x in leaves]
-        arrays, self._skeleton = partition(value)
-        self._array_types = list(map(abstract, arrays))
-
-    def replace_metadata_of(self, value: PyTree) -> PyTree:
-        """Give `value` this one's metadata, unless their arrays are in other places."""
-        if partition(value)[1] == self._skeleton:
-            return value
-        form = self._skeleton.fill(self._array_types)
-        if isinstance(value, NUMBERS) and isinstance(form, NUMBERS):
-            return value  # it is replaced as an array, just as in compiled code
-        changed = [
-            (left, right)
-            for _, kind, left, right in differences(value, form)
-            if kind in ("structure", "metadata")
-            and not (is_shaped(left) and isinstance(right, NUMBERS))
-        ]
-        if not changed or any(map(is_shaped, flatten(changed)[0])):
-            return value
-        leaves = zip(leaf_paths(value), flatten(value)[0], strict=True)
-        arrays = {path: leaf for path, leaf in leaves if eqx.is_array(leaf)}
-        is_array = [path in arrays for path in leaf_paths(form)]
-        _, skeleton = partition(form, also=is_array)
-        return skeleton.fill(list(arrays.values()))
-
-    def arrays_for(self, info: CheckpointInfo, subject: str) -> list[Array]:
-        """Give the arrays for the checkpoint of `info`, with PRNG keys unwrapped."""
-        is_array, types = info.skeleton.roles.is_array, self._types
-        if len(types) == len(is_array):  # a number may stand for a scalar array
-            types = [
-                abstract(np.asarray(x)) if flag and isinstance(x, NUMBERS) else x
-                for x, flag in zip(types, is_array, strict=True)
-            ]
-        shapes = ([x.shape for x in side] for side in (info.types, self._array_types))
-        if self._skeleton != info.skeleton or operator.ne(*shapes):
-            _require_form(info, self._treedef.unflatten(types), subject)
-        arrays = []
-        positions = compress(range(len(types)), is_array)
-        for index, like in zip(positions, info.types, strict=True):
-            array = _in_dtype_of(self._leaves[index], like, types[index])
-            if array is None:
-                path = info.skeleton.inspect(info.types, leaf_paths)[index]
-                raise TypeError(
-                    f"{subject} does not fit the checkpoint: "
-                    f"{shown(path)} is {like.dtype}, which "
-                    f"cannot hold the given {types[index].dtype} value."
-                )
-            arrays.append(array)
+def _use_answer(
+    info: CheckpointInfo, arrays: list[Array], answer: Sequence[Array]
+) -> list[Array]:
+    """Use the replacements of an `inject` block, if it says that it has them."""
+    replaced, *replacements = answer
+    if not isinstance(replaced, jax.core.Tracer) and not replaced:
         return arrays
+    pairs = zip(replacements, map(unwrap_key, arrays), strict=True)
+    chosen = [replace_if(replaced, new, old) for new, old in pairs]
+    return list(map(wrap_key, chosen, info.types))
 
 
-def _require_form(info: CheckpointInfo, given: PyTree, subject: str) -> None:
-    expected = info.skeleton.fill(info.types)
-    found = first_difference(
-        expected, given, lambda d: d.kind not in ("dtype", "weak type")
+def _call_host(
+    info: CheckpointInfo,
+    arrays: list[Array],
+    slot: int,
+    *,
+    answers: bool,
+    records: bool,
+) -> list[Array]:
+    call = HostCall(info, slot, answers, records, is_in_while_condition())
+    answer = _bind(*map(unwrap_key, arrays), action=call)
+    return _use_answer(info, arrays, answer) if answers else arrays
+
+
+def _with_injected_metadata(
+    value: PyTree, key: Hashable, collection: Hashable, blocks: list[Injector]
+) -> PyTree:
+    """Replace the metadata, as only eager code can. The arrays follow as usual."""
+    jax.effects_barrier()  # compiled checkpoints that came first go first
+    for injector in blocks:
+        if given := injector.peek(key, collection):
+            return given.replace_metadata_of(value)
+    return value
+
+
+def _leave_marks(
+    info: CheckpointInfo, requests: list[Request], arrays: list[Array]
+) -> list[Array]:
+    """Leave a mark for each tool: first those that replace, then those that read.
+
+    The innermost `inject` comes last, so that it wins. The innermost `patch` comes
+    first, since it is part of the function that an outer one edits.
+    """
+
+    def marks(*tools: str) -> list[Mark]:
+        return [Mark(info, request) for request in requests if request.tool in tools]
+
+    for mark in marks("inject"):
+        if mark.request.hidden_in:
+            raise out_of_reach(mark, mark.request.hidden_in)
+        answer = _bind(np.False_, *map(unwrap_key, arrays), action=mark)
+        arrays = _use_answer(info, arrays, answer)
+    for mark in marks("patch")[::-1] + marks("grad"):
+        arrays = _bind(*arrays, action=mark)
+    for mark in marks("capture", "keys"):
+        _bind(*arrays, action=mark)
+    return arrays
+
+
+def bind_checkpoint(
+    value: PyTree, key: Hashable, collection: Hashable, requests: list[Request]
+) -> PyTree:
+    """Run a checkpoint for the open blocks, and for the tools that asked for it."""
+    if option := option_that_loses_checkpoints():
+        raise RuntimeError(
+            f"With the experimental option `{option}` on, JAX may drop or repeat "
+            f"checkpoint {key!r}. Turn that option off to use the trace tools."
+        )
+    slot, injects, _ = checkpoint_mode.value
+    blocks = [
+        block for block in injectors(slot) if block.request.wants(key, collection)
+    ]
+    is_number = isinstance(value, NUMBERS)
+    if blocks and not is_tracing():
+        value = _with_injected_metadata(value, key, collection, blocks)
+    # A number is metadata, which a program cannot hold, so a lone one is traced. But an
+    # int or a bool may steer Python, and stays as it is unless it is to be replaced.
+    stays = isinstance(value, int) and not (
+        blocks or any(request.tool in ("inject", "patch") for request in requests)
     )
-    if isinstance(found, Difference):
-        in_metadata = found.kind == "metadata" and not (
-            is_shaped(found.left) or is_shaped(found.right)
-        )
-        note = " Metadata can be replaced only by inject, outside every transform."
-        raise ValueError(
-            f"{subject} does not fit the checkpoint (expected vs given): "
-            f"{found}.{note if in_metadata else ''}"
-        )
-
-
-def _detached(array: Array) -> Array | np.ndarray:
-    if isinstance(array, jax.core.Tracer):
-        return unwrap_key(array)
-    with jax.core.eval_context():
-        return np.array(unwrap_key(array))
-
-
-def _in_dtype_of(
-    leaf: Array | np.ndarray, like: jax.ShapeDtypeStruct, given: jax.ShapeDtypeStruct
-) -> Array | np.ndarray | None:
-    """Give a leaf the dtype of the checkpoint, or `None` if its value would change."""
-    if is_key(like) or is_key(given):
-        return leaf if given.dtype == like.dtype else None
-    if not is_numeric(given.dtype) or (given.dtype.kind == "c" != like.dtype.kind):
-        return None
-    may_round = jnp.issubdtype(like.dtype, jnp.inexact)
-    if isinstance(leaf, jax.core.Tracer):
-        fits = may_round or np.can_cast(leaf.dtype, like.dtype)
-        return leaf.astype(like.dtype) if fits else None
-    array = np.asarray(leaf)
-    if not may_round and lost_in_cast(array, like.dtype).any():
-        return None
-    with np.errstate(all="ignore"):
-        return array.astype(like.dtype)
+    is_number = is_number and isinstance(value, NUMBERS)
+    is_traced = is_number and bool(requests or (injects and not stays))
+    info, given = _take_apart(value, key, collection, is_traced)
+    arrays = given
+    if requests:
+        if slot is not None and injects:
+            arrays = _call_host(info, arrays, slot, answers=True, records=False)
+        arrays = _leave_marks(info, requests, arrays)
+    if slot is not None:
+        answers = injects and not requests
+        arrays = _call_host(info, arrays, slot, answers=answers, records=True)
+    return value if stays or arrays is given else info.skeleton.fill(arrays)

@@ -30,14 +30,14 @@ from jarp_eqx._core._arrays import abstract
 from jarp_eqx._core._contexts import Params, Request, checkpoint_mode
 from jarp_eqx._core._skeleton import Skeleton, partition
 from jarp_eqx._internals import inner_programs, refused_by
-from jarp_eqx.trace._checkpoint import (
+from jarp_eqx.trace._primitive import checkpoint_p
+from jarp_eqx.trace._values import (
     REACH_ADVICE,
     CheckpointInfo,
     Mark,
     out_of_reach,
     resharded,
 )
-from jarp_eqx.trace._primitive import checkpoint_p
 from jarp_eqx.tree._describe import diff
 
 # For each key, arrays with a leading axis over its encounters. JAX would sort a plain

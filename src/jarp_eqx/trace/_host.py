@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, PyTree
 
 from jarp_eqx._core._contexts import Request, checkpoint_mode, is_in
 from jarp_eqx._internals import refused_by
-from jarp_eqx.trace._checkpoint import CheckpointInfo, Replacement, wrap_key
+from jarp_eqx.trace._values import CheckpointInfo, Replacement, wrap_key
 
 
 class HostCall(NamedTuple):

@@ -23,7 +23,6 @@ from jarp_eqx._internals import (
     current_trace,
     trace_methods,
 )
-from jarp_eqx.trace._checkpoint import Mark, out_of_reach
 from jarp_eqx.trace._evaluator import (
     ArraysByKey,
     Visitor,
@@ -33,6 +32,7 @@ from jarp_eqx.trace._evaluator import (
     run_count,
 )
 from jarp_eqx.trace._host import Injector
+from jarp_eqx.trace._values import Mark, out_of_reach
 
 # Takes a primitive, its operands and its parameters; may bind it, or anything else.
 Handler = Callable[["Interpreter", Primitive, Sequence[Array], Params], PyTree[Array]]

@@ -9,7 +9,7 @@ It takes the arrays of a checkpoint, with the `batch` axes of its `action` in fr
   replaced, and the replacements.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import jax
@@ -17,35 +17,24 @@ import jax.core
 import numpy as np
 from jax.extend.core import Effect, JaxprEqn, Primitive, Var
 from jax.interpreters import ad, batching, mlir, partial_eval
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
-from jarp_eqx._core._arrays import NUMBERS, abstract, from_numpy
-from jarp_eqx._core._contexts import Params, Request, checkpoint_mode
-from jarp_eqx._core._skeleton import partition
+from jarp_eqx._core._contexts import Params, checkpoint_mode
 from jarp_eqx._internals import (
     checkpoint_effects,
     is_hoisting,
     is_hoisting_from_remat,
     is_in_backward_pass,
-    is_in_while_condition,
-    is_tracing,
-    option_that_loses_checkpoints,
     transforms_values,
-)
-from jarp_eqx.trace._checkpoint import (
-    CheckpointInfo,
-    Mark,
-    out_of_reach,
-    replace_if,
-    unwrap_key,
-    wrap_key,
 )
 from jarp_eqx.trace._host import (
     HostCall,
-    Injector,
     handle_encounter,
-    injectors,
     report_at_once,
+)
+from jarp_eqx.trace._values import (
+    Mark,
+    out_of_reach,
 )
 
 ORDERED_EFFECT, UNORDERED_EFFECT, NO_BATCHED_BRANCH = checkpoint_effects()
@@ -238,107 +227,3 @@ ad.primitive_transposes[checkpoint_p] = _transpose_rule
 batching.fancy_primitive_batchers[checkpoint_p] = _batching_rule
 partial_eval.custom_partial_eval_rules[checkpoint_p] = _partial_eval_rule
 partial_eval.partial_eval_jaxpr_custom_rules[checkpoint_p] = _remat_rule
-
-
-def _take_apart(
-    value: PyTree, key: Hashable, collection: Hashable, is_traced: bool
-) -> tuple[CheckpointInfo, list[Array]]:
-    arrays, static = partition(value, also=[True] if is_traced else None)
-    arrays = [from_numpy(array, f"checkpoint {key!r}") for array in arrays]
-    types = [abstract(jax.typeof(array)) for array in arrays]
-    return CheckpointInfo(key, collection, static, types), arrays
-
-
-def _use_answer(
-    info: CheckpointInfo, arrays: list[Array], answer: Sequence[Array]
-) -> list[Array]:
-    """Use the replacements of an `inject` block, if it says that it has them."""
-    replaced, *replacements = answer
-    if not isinstance(replaced, jax.core.Tracer) and not replaced:
-        return arrays
-    pairs = zip(replacements, map(unwrap_key, arrays), strict=True)
-    chosen = [replace_if(replaced, new, old) for new, old in pairs]
-    return list(map(wrap_key, chosen, info.types))
-
-
-def _call_host(
-    info: CheckpointInfo,
-    arrays: list[Array],
-    slot: int,
-    *,
-    answers: bool,
-    records: bool,
-) -> list[Array]:
-    call = HostCall(info, slot, answers, records, is_in_while_condition())
-    answer = checkpoint_p.bind(*map(unwrap_key, arrays), action=call)
-    return _use_answer(info, arrays, answer) if answers else arrays
-
-
-def _with_injected_metadata(
-    value: PyTree, key: Hashable, collection: Hashable, blocks: list[Injector]
-) -> PyTree:
-    """Replace the metadata, as only eager code can. The arrays follow as usual."""
-    jax.effects_barrier()  # compiled checkpoints that came first go first
-    for injector in blocks:
-        if given := injector.peek(key, collection):
-            return given.replace_metadata_of(value)
-    return value
-
-
-def _leave_marks(
-    info: CheckpointInfo, requests: list[Request], arrays: list[Array]
-) -> list[Array]:
-    """Leave a mark for each tool: first those that replace, then those that read.
-
-    The innermost `inject` comes last, so that it wins. The innermost `patch` comes
-    first, since it is part of the function that an outer one edits.
-    """
-
-    def marks(*tools: str) -> list[Mark]:
-        return [Mark(info, request) for request in requests if request.tool in tools]
-
-    for mark in marks("inject"):
-        if mark.request.hidden_in:
-            raise out_of_reach(mark, mark.request.hidden_in)
-        answer = checkpoint_p.bind(np.False_, *map(unwrap_key, arrays), action=mark)
-        arrays = _use_answer(info, arrays, answer)
-    for mark in marks("patch")[::-1] + marks("grad"):
-        arrays = checkpoint_p.bind(*arrays, action=mark)
-    for mark in marks("capture", "keys"):
-        checkpoint_p.bind(*arrays, action=mark)
-    return arrays
-
-
-def bind_checkpoint(
-    value: PyTree, key: Hashable, collection: Hashable, requests: list[Request]
-) -> PyTree:
-    """Run a checkpoint for the open blocks, and for the tools that asked for it."""
-    if option := option_that_loses_checkpoints():
-        raise RuntimeError(
-            f"With the experimental option `{option}` on, JAX may drop or repeat "
-            f"checkpoint {key!r}. Turn that option off to use the trace tools."
-        )
-    slot, injects, _ = checkpoint_mode.value
-    blocks = [
-        block for block in injectors(slot) if block.request.wants(key, collection)
-    ]
-    is_number = isinstance(value, NUMBERS)
-    if blocks and not is_tracing():
-        value = _with_injected_metadata(value, key, collection, blocks)
-    # A number is metadata, which a program cannot hold, so a lone one is traced. But an
-    # int or a bool may steer Python, and stays as it is unless it is to be replaced.
-    stays = isinstance(value, int) and not (
-        blocks or any(request.tool in ("inject", "patch") for request in requests)
-    )
-    is_number = is_number and isinstance(value, NUMBERS)
-    is_traced = is_number and bool(requests or (injects and not stays))
-    info, given = _take_apart(value, key, collection, is_traced)
-    arrays = given
-    if requests:
-        if slot is not None and injects:
-            arrays = _call_host(info, arrays, slot, answers=True, records=False)
-        arrays = _leave_marks(info, requests, arrays)
-    if slot is not None:
-        answers = injects and not requests
-        arrays = _call_host(info, arrays, slot, answers=answers, records=True)
-    return value if stays or arrays is given else info.skeleton.fill(arrays)

@@ -20,12 +20,12 @@ from jarp_eqx._core._contexts import Request, Tool
 from jarp_eqx._core._metadata import fingerprint
 from jarp_eqx._text import described, short
 from jarp_eqx._transforms._errors import posing_as
-from jarp_eqx.trace._checkpoint import (
+from jarp_eqx.trace._checkpoint import require_hashable
+from jarp_eqx.trace._values import (
     CheckpointInfo,
     Mark,
     Replacement,
     replace_if,
-    require_hashable,
     wrap_key,
 )
 
