@@ -6,6 +6,7 @@ nav:
   - Declare:
       - fields.md
       - types.md
+      - choosing.md
   - Train:
       - training.md
       - calls.md

@@ -67,6 +67,23 @@ def compilations():
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
+def python_calls(fn):
+    """How many Python functions a warm call of `fn` runs: its work, but not timed."""
+    count = 0
+
+    def profile(frame, event, argument):
+        nonlocal count
+        count += event == "call"
+
+    fn()
+    sys.setprofile(profile)
+    try:
+        fn()
+    finally:
+        sys.setprofile(None)
+    return count
+
+
 def frees(call):
     """Whether an array that `call` was given is gone afterwards."""
     data = jnp.arange(3.0)

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import sys
 import tracemalloc
 from collections.abc import Collection
 
@@ -11,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import compilations, counted
+from support import compilations, counted, python_calls
 
 import jarp_eqx as jarp
 
@@ -113,22 +112,6 @@ def test_parameters_and_build_copy_nothing_large():
             model = build(params)
         assert max(used.values()) < LITTLE
         assert model["w"] is tree["w"]
-
-
-def python_calls(fn):
-    count = 0
-
-    def profile(frame, event, argument):
-        nonlocal count
-        count += event == "call"
-
-    fn()
-    sys.setprofile(profile)
-    try:
-        fn()
-    finally:
-        sys.setprofile(None)
-    return count
 
 
 class Tagger(jarp.Module):

@@ -45,6 +45,11 @@ def test_public_names(module):
     assert sorted(module.__all__) == visible == PUBLIC[module].split()
 
 
+def test_the_version_is_the_newest_in_the_changelog():
+    headings = re.findall(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.M)
+    assert headings[0] == jarp.__version__
+
+
 def imports(path):
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):

@@ -33,6 +33,8 @@ from jarp_eqx._transforms._jit import fallback_jit, filter_jit
 from jarp_eqx._typecheck import Batch, typed
 from jarp_eqx.lax import cond, first_true_index, fori_loop, switch, while_loop
 
+__version__ = "0.2.0"
+
 __all__ = [
     "Batch",
     "Builder",

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import models
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from support import assert_same, counted
@@ -48,10 +48,29 @@ def test_a_python_float_goes_in_by_its_own_name_only():
     assert (names(tree, "a"), names(tree, "**.k")) == (["a.w"], ["a.k"])
 
 
-def test_a_dict_that_is_a_prefix_keeps_its_meaning():
+def test_a_dict_is_read_as_rules_even_if_it_has_the_keys_of_the_tree():
     tree = {"*": jnp.ones(()), "b": jnp.ones(())}
-    assert names(tree, {"b": False, "*": True}) == ["*"]
-    assert jarp.ravel(tree)[1].broadcast({"b": 1, "*": 2}).tolist() == [2, 1]
+    assert names(tree, {"b": False, "*": True}) == ["*", "b"]
+    assert jarp.ravel(tree)[1].broadcast({"b": 1, "*": 2}).tolist() == [2, 2]
+
+
+def test_trees_of_bools_and_rules_nest_in_each_other():
+    one = jnp.ones(())
+    tree = [{0: MESH, 1: [one, one]}, (one, {"a": one, "b": one})]
+    only_k = jax.tree.map(lambda x: x.ndim == 1, MESH)
+    select = [{0: only_k, 1: [False, True]}, (False, {"b": True})]
+    assert list(jarp.ravel(tree, select=select)[1].slices) == [
+        "0.0.k",
+        "0.1.1",
+        "1.1.b",
+    ]
+    assert names(MESH, {"k": [False, True]}) == ["k[1]"]
+    with pytest.raises(ValueError, match=r"at <root> it has a list.*a tuple"):
+        names((jnp.ones(2), jnp.ones(2)), [True, False])
+    with pytest.raises(
+        ValueError, match=r"at 1 it has a tuple with the children \['0'\]"
+    ):
+        names(tree, [True, (True,)])
 
 
 def test_an_entry_mask_describes_the_shorter_vector():
@@ -71,17 +90,16 @@ def test_an_entry_mask_describes_the_shorter_vector():
 @given(
     arrays(bool, (3, 2)), st.sampled_from([(), (2,), (1, 0)]), st.sampled_from([1, 1j])
 )
-@pytest.mark.filterwarnings("ignore:The vector is empty")
 def test_entry_masks_agree_with_numpy_indexing(mask, batch, unit):
+    assume(mask.any())
     x = np.where(mask, X * unit, np.nan).astype("f4" if unit == 1 else "c8")
     flat, structure = jarp.ravel({"x": x}, select={"x": mask}, split_complex=True)
     np.testing.assert_array_equal(flat, x[mask].view("f4"))
     vectors = jnp.broadcast_to(-flat, (*batch, flat.size))
     tree = structure.unravel(vectors)
-    if mask.any():
-        expected = np.broadcast_to(np.where(mask, -x, x), (*batch, 3, 2))
-        np.testing.assert_array_equal(tree["x"], expected)
-        assert_same(structure.ravel(tree), vectors)
+    expected = np.broadcast_to(np.where(mask, -x, x), (*batch, 3, 2))
+    np.testing.assert_array_equal(tree["x"], expected)
+    assert_same(structure.ravel(tree), vectors)
 
 
 def test_entry_masks_under_jit_and_grad():
@@ -158,20 +176,23 @@ FROZEN = {"m": Frozen(models.Decay())}
         ("**", "w"),
         ("m", "w"),
         ("m.*", "w"),
-        ("m.enc*", ""),
-        ("**.amplitude", ""),
         ("**.encoder", "encoder.amplitude encoder.fraction"),
         ("m.encoder.*", "encoder.amplitude encoder.fraction"),
         ("**.encoder.offset", "encoder.offset"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:The vector is empty")
-@pytest.mark.filterwarnings("ignore:mask.* reaches no floating array")
 def test_a_fixed_field_is_reached_only_by_its_exact_name(pattern, paths):
     expected = [f"m.{path}" for path in paths.split()]
     assert names(FROZEN, pattern) == expected
     mask = jarp.tree.find(jarp.tree.mask(FROZEN, pattern), "**")
     assert [path for path, value in mask.items() if value is True] == expected
+
+
+@pytest.mark.parametrize("rule", ["m.enc*", "**.amplitude", models.Decay])
+def test_a_rule_that_reaches_only_fixed_fields_is_refused(rule):
+    for choose in (names, jarp.tree.mask):
+        with pytest.raises(ValueError, match="A fixed field needs its exact name"):
+            choose(FROZEN, rule)
 
 
 def test_a_predicate_or_a_parent_skips_a_fixed_field_and_its_own_true_reaches_it():
@@ -241,8 +262,8 @@ def test_an_entry_name_reaches_a_fixed_field_and_yields_to_a_key():
     ("options", "message"),
     [
         ({"select": "k.0[2]"}, r"k\.0\[2\], but the shape of k\.0 is \(2,\)"),
-        ({"exclude": "k.0[0,0]"}, r"`exclude` names k\.0\[0,0\]"),
-        ({"select": "k[0]"}, r"'k\[0\]' matches nothing.*'k\.0'"),
+        ({"exclude": "k.0[0,0]"}, r"exclude=\) names k\.0\[0,0\]"),
+        ({"select": "k[0]"}, r"k\[0\], but k is a list"),
         ({"exclude": "q"}, r"ravel\(exclude=\): the pattern 'q' matches nothing"),
     ],
 )
@@ -260,20 +281,19 @@ PAIR = {"w": jnp.ones(2), "b": jnp.ones(2), "n": jnp.arange(2), "rate": 0.5}
     [
         (lambda: jarp.ravel(PAIR, select={"w": False}), "empty.*use exclude="),
         (lambda: jarp.ravel({"w": PAIR["w"]}, select={"w": False}), "use exclude="),
-        (lambda: jarp.ravel(MLP, select="activation"), "empty.*select=False"),
+        (lambda: jarp.ravel(MLP, select="activation"), "reaches no array"),
         (lambda: jarp.ravel(eqx.filter_eval_shape(lambda: MLP)), "ShapeDtypeStruct"),
         (lambda: jarp.ravel([MLP, jax.eval_shape(lambda: 1.0)]), "ShapeDtypeStruct"),
         (lambda: jarp.ravel(PAIR, select=["w", "r*"]), r"'r\*' reaches no array"),
         (lambda: jarp.parameters(PAIR, select=["w", "n"]), "'n' reaches no array"),
-        (lambda: jarp.tree.mask(MLP, "activation"), "'activation' reaches no floating"),
+        (lambda: jarp.tree.mask(MLP, "activation"), "'activation' reaches no array"),
         (lambda: jarp.tree.mask(models.Decay(), "off*"), "needs its exact name"),
         (lambda: jarp.tree.label(PAIR, {"rate": 1}), "'rate' reaches no array"),
     ],
 )
-def test_a_choice_that_chooses_nothing_warns_at_the_users_line(call, message):
-    with pytest.warns(UserWarning, match=message) as caught:
+def test_a_choice_that_chooses_nothing_is_refused(call, message):
+    with pytest.raises(ValueError, match=message):
         call()
-    assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_an_empty_choice_can_be_meant():

@@ -168,10 +168,9 @@ def test_dict_order_comes_back():
 
 def test_python_floats():
     tree = {"k": 2.0, "n": 3}
-    with pytest.warns(UserWarning, match="select=eqx.is_inexact_array_like") as caught:
+    with pytest.raises(ValueError, match=r"select=eqx\.is_inexact_array_like"):
         jarp.ravel(tree)
-    assert caught[0].filename == __file__
-    for select in (eqx.is_inexact_array_like, {"k": True, "n": True}):
+    for select in (eqx.is_inexact_array_like, {"k": True, "n": False}, float):
         flat, structure = jarp.ravel(tree, select=select)
         assert_same(structure.unravel(2 * flat), {"k": jnp.float32(4), "n": 3})
         assert structure.ravel({"k": 5.0, "n": 3}).tolist() == [5]
@@ -192,8 +191,8 @@ def test_a_prefix_of_bools_freezes():
 @pytest.mark.parametrize(
     ("select", "message"),
     [
-        ({"a": {"c": True}}, "`select` is not a prefix of the tree: a: structure"),
-        ({"a": 1}, r"tree of bools, but has 1 for a\.b"),
+        ({"a": {"c": True}}, r"'a\.c' matches nothing.*'a\.b'"),
+        ({"a": 1}, r"tree of bools, but has 1 for a"),
     ],
 )
 def test_a_bad_select(select, message):
@@ -302,7 +301,7 @@ def test_names_slices_and_broadcast():
     with pytest.raises(ValueError, match=r"w: cannot broadcast.*\(1, 2\)"):
         structure.broadcast(bounds | {"w": np.ones(3)})
     with pytest.raises(TypeError, match="w: expected a scalar"):
-        structure.broadcast(bounds | {"w": None})
+        structure.broadcast(bounds | {"w": "wide"})
 
 
 def test_broadcast_takes_large_bounds_and_lists():

@@ -35,7 +35,7 @@ from jarp_eqx._core._paths import (
     shown,
     with_changes,
 )
-from jarp_eqx._internals import state_entry_path, warn, with_weak_type
+from jarp_eqx._internals import warn, with_weak_type
 from jarp_eqx._text import array_type, described
 
 _T = TypeVar("_T")
@@ -45,7 +45,7 @@ def _saved(found: Sequence[Part]) -> dict[str, int]:
     """The parts that a state dict holds: for each key, its place among `found`."""
     keys, saved = [], {}
     for index, part in enumerate(found):
-        keys.append(child_path(keys[part.parent], _name(part, found)) if index else "")
+        keys.append(child_path(keys[part.parent], part.name) if index else "")
         is_field = part.declared is not None and part.declared.role != "plain"
         if (
             part.is_leaf and (is_shaped(part.value) or isinstance(part.value, jax.Ref))
@@ -54,14 +54,6 @@ def _saved(found: Sequence[Part]) -> dict[str, int]:
                 raise same_path(keys[index])
             saved[keys[index]] = index
     return saved
-
-
-def _name(part: Part, found: Sequence[Part]) -> object:
-    """A `State`'s entries go by their layers' paths, since their order may change."""
-    parent = found[part.parent].value
-    if isinstance(parent, eqx.nn.State):
-        return state_entry_path(parent, int(str(part.name))) or part.name
-    return part.name
 
 
 def _is_row_major(array: Any) -> bool:

@@ -1,8 +1,7 @@
-"""The one way to name a part of a tree: dotted paths, and patterns over them.
+"""The one walk over a tree, which gives each part its dotted path.
 
-`parts` lists every part with its path and its marker, and `with_changes` rebuilds a
-tree from that list. In a pattern, `*` matches within one segment, and `**` any number
-of segments.
+`parts` lists every part with its path and what its class declares about it, and
+`with_changes` rebuilds a tree from that list.
 """
 
 import collections
@@ -27,12 +26,12 @@ import jax.tree_util as jtu
 import numpy as np
 from jaxtyping import PyTree
 
-from jarp_eqx._core._arrays import flatten
+from jarp_eqx._core._arrays import flatten, is_shaped
 from jarp_eqx._core._bounds import Bounds, Transform
 from jarp_eqx._core._dict_order import SORTED_DICTS, flatten_node
 from jarp_eqx._core._metadata import Box
 from jarp_eqx._core._skeleton import module_fields
-from jarp_eqx._internals import warn
+from jarp_eqx._internals import state_entry_path, warn
 from jarp_eqx._text import described
 
 Role = Literal["array", "static", "auto", "plain"]
@@ -40,7 +39,7 @@ Role = Literal["array", "static", "auto", "plain"]
 
 @dataclasses.dataclass(eq=False)
 class Declared:
-    """The base of a marker's converter, which is how a dataclass field carries it."""
+    """What a marker says about a field. The field's converter is one of these."""
 
     role: Role
     trainable: bool = True
@@ -57,11 +56,26 @@ def declared_by(cls: type) -> Mapping[str, Declared]:
 
 
 @functools.lru_cache(maxsize=1024)
-def constrains_a_field(cls: type) -> bool:
-    """Whether a class fixes, bounds or transforms one. If none does, skip the walk."""
+def _holds_no_weights(cls: type) -> bool:
+    """Whether this is another library's class for arrays that are not to be trained."""
+    if issubclass(cls, eqx.nn.State | eqx.nn.StateIndex):
+        return True
+    # paramax is no dependency of ours, so its wrapper is known by name.
     return any(
-        not d.trainable or d.bounds or d.transform is not None
-        for d in declared_by(cls).values()
+        base.__name__ == "NonTrainable" and base.__module__.startswith("paramax")
+        for base in cls.__mro__
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def constrains_a_field(cls: type) -> bool:
+    """Whether a class fixes, bounds or transforms a field.
+
+    If no class in a tree does, callers can skip the walk.
+    """
+    return _holds_no_weights(cls) or any(
+        not declared.trainable or declared.bounds or declared.transform is not None
+        for declared in declared_by(cls).values()
     )
 
 
@@ -70,21 +84,6 @@ def hidden_fields(cls: type) -> frozenset[str]:
     """The names of a class's `repr=False` fields."""
     fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
     return frozenset(field.name for field in fields if not field.repr)
-
-
-# The name of what a registered class, other than a dataclass, keeps in its definition.
-OWN_DATA = "<static>"
-
-
-class StaticValue:
-    """Metadata that a node keeps in its definition and not among its leaves."""
-
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-
-def unwrap(child: object) -> PyTree:
-    return child.value if isinstance(child, StaticValue) else child
 
 
 def path_text(keys: jtu.KeyPath) -> str:
@@ -104,74 +103,118 @@ def shown(path: str) -> str:
     return path or "<root>"
 
 
+def same_path(path: str) -> ValueError:
+    return ValueError(
+        f"Two parts of the tree have the path {path!r}. Rename the dict key that has "
+        "a dot in it."
+    )
+
+
+# The name of what a registered class, other than a dataclass, keeps in its treedef.
+OWN_DATA = "<static>"
+
+
+class StaticValue:
+    """Metadata that a node keeps in its treedef and not among its leaves."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+
+def unwrap(child: object) -> PyTree:
+    return child.value if isinstance(child, StaticValue) else child
+
+
 def children(node: PyTree, is_fresh: bool = False) -> dict[Hashable, PyTree] | None:
     """A node's children and static values by name, or `None` for a leaf.
 
     A node `is_fresh` if it was just flattened, and so has noticed any change in place.
     """
-    if not jtu.is_tree_node(type(node)):
+    cls = type(node)
+    if not jtu.is_tree_node(cls):
         return None
-    if isinstance(node, dict) and type(node).__module__ in ("builtins", "collections"):
+    if cls in SORTED_DICTS or cls is collections.OrderedDict:
         return node
-    if eqx.Module in type(node).__mro__:  # asking JAX takes several times as long
-        state = object.__getattribute__(node, "__dict__") if is_fresh else vars(node)
+    if eqx.Module in cls.__mro__:  # far quicker than `isinstance` on an ABC
+        return _module_children(node, is_fresh)
+    return _registered_children(node)
 
-        def child(name: str, is_static: bool) -> PyTree:
-            stored = state.get(name)
-            if isinstance(stored, Box) and not stored.is_nested:
-                return StaticValue(stored.value)  # reading the field may copy it
-            if is_static or name not in state or isinstance(stored, Box):
-                return StaticValue(getattr(node, name, ...))
-            return stored
 
-        return {n: child(n, flag) for n, flag in module_fields(type(node)).items()}
-    keyed, data = jtu.flatten_one_level_with_keys(node)
-    pairs = list(keyed)
-    found: dict[Hashable, PyTree] = {path_text((key,)): child for key, child in pairs}
-    if len(found) < len(pairs):
+def _module_children(module: eqx.Module, is_fresh: bool) -> dict[Hashable, PyTree]:
+    state = object.__getattribute__(module, "__dict__") if is_fresh else vars(module)
+    by_name: dict[Hashable, PyTree] = {}
+    for name, is_static in module_fields(type(module)).items():
+        stored = state.get(name)
+        if isinstance(stored, Box) and not stored.is_nested:
+            by_name[name] = StaticValue(stored.value)  # reading the field may copy it
+        elif is_static or name not in state or isinstance(stored, Box):
+            by_name[name] = StaticValue(getattr(module, name, ...))
+        else:
+            by_name[name] = stored
+    return by_name
+
+
+def _registered_children(node: PyTree) -> dict[Hashable, PyTree]:
+    keyed, own_data = jtu.flatten_one_level_with_keys(node)
+    keyed = list(keyed)
+    names: Sequence[Any] = [path_text((key,)) for key, _ in keyed]
+    if isinstance(node, eqx.nn.State):
+        # Its entries go by their layers' paths, since their order may change.
+        names = [state_entry_path(node, i) or name for i, name in enumerate(names)]
+    if len(set(names)) < len(names):
         # JAX 0.10 gives all of a named tuple's fields the first one's key.
-        names = getattr(node, "_fields", range(len(pairs)))
-        found = {name: child for name, (_, child) in zip(names, pairs, strict=True)}
-    if dataclasses.is_dataclass(node):
-        names = [field.name for field in dataclasses.fields(node)]
-        if found.keys() <= set(names):
-            # The fields in their order, but the children among them in JAX's.
-            in_order = iter(found)
-            return {
-                name: found[name]
-                if name in found
-                else StaticValue(getattr(node, str(name), ...))
-                for name in (
-                    next(in_order) if name in found else name for name in names
-                )
-            }
-    if data is not None and data is not type(node):
-        found[OWN_DATA] = StaticValue(data)
-    return found
-
-
-_LARGE = 256  # items in a collection that is metadata
-
-ChangeModule = Callable[[eqx.Module, dict[str, Any]], eqx.Module]
+        names = getattr(node, "_fields", range(len(names)))
+    by_name = {name: child for name, (_, child) in zip(names, keyed, strict=True)}
+    fields = dataclasses.fields(node) if dataclasses.is_dataclass(node) else ()
+    if fields and by_name.keys() <= {field.name for field in fields}:
+        static = [field.name for field in fields if field.name not in by_name]
+        by_name |= {name: StaticValue(getattr(node, name, ...)) for name in static}
+    elif own_data is not None and own_data is not type(node):
+        by_name[OWN_DATA] = StaticValue(own_data)
+    return by_name
 
 
 class Part(NamedTuple):
-    """A node, a leaf, a static field, or something inside a static field."""
+    """A node, a leaf, a static field, or something inside a static field.
+
+    Attributes:
+        path: Its dotted path.
+        value: The part itself.
+        parent: The index of its parent in the list of parts; -1 for the root.
+        depth: How many nodes lie above it.
+        name: What its parent calls it.
+        declared: Its marker, if it is a marked field.
+        is_node: Whether what it holds follows it in the list.
+        in_metadata: Whether a static field holds it, so that JAX does not see it.
+        is_hidden: Whether it lies in a `repr=False` field. No text may show its value.
+        is_fixed_field: Whether its parent says that it is not to be trained.
+        is_fixed: Whether it is such a field, or lies in one.
+    """
 
     path: str
     value: Any
-    parent: int  # its place in the list of parts; -1 for the root
+    parent: int
     depth: int
-    name: Hashable  # what its parent calls it
-    declared: Declared | None  # if it is a marked field
-    is_node: bool  # what it holds follows it in the list
-    in_metadata: bool  # JAX does not see it, since a static field holds it
-    is_hidden: bool  # it lies in a `repr=False` field, so no text may show its value
+    name: Hashable
+    declared: Declared | None
+    is_node: bool
+    in_metadata: bool
+    is_hidden: bool
+    is_fixed_field: bool
+    is_fixed: bool
 
     @property
     def is_leaf(self) -> bool:
         """Whether it is among the tree's leaves for JAX."""
         return not (self.is_node or self.in_metadata)
+
+    @property
+    def is_array(self) -> bool:
+        """Whether it is a leaf that is an array, or stands for one."""
+        return self.is_leaf and is_shaped(self.value)
+
+
+_LARGE = 256  # items in a collection that is metadata
 
 
 def never(path: str, node: PyTree) -> bool:
@@ -197,7 +240,7 @@ def parts(
     opens: Callable[[str, PyTree], bool] = is_small,
     as_written: bool = False,
 ) -> list[Part]:
-    """The one walk over a tree: each node, and then what it holds.
+    """List each node of a tree, followed by all that it holds.
 
     Args:
         tree: Any PyTree.
@@ -207,56 +250,82 @@ def parts(
             `OWN_DATA`. Otherwise the leaves come in JAX's order.
     """
     flatten(tree)  # refuses a cycle
-    found: list[Part] = []
-    pending: list[tuple[Any, ...]] = [(path, tree, -1, 0, "", None, False, False)]
+    inside = children(tree, is_fresh=True)
+    is_node = inside is not None
+    root = Part(path, tree, -1, 0, "", None, is_node, False, False, False, False)
+    listed: list[Part] = []
+    pending = [(root, inside)]
     while pending:
-        path, node, parent, depth, name, declared, in_metadata, is_hidden = (
-            pending.pop()
-        )
-        is_closed = in_metadata and not opens(path, node)
-        inside = None if is_closed else children(node, is_fresh=not in_metadata)
-        is_node = inside is not None
-        found.append(
-            Part(
-                path,
-                node,
-                parent,
-                depth,
-                name,
-                declared,
-                is_node,
-                in_metadata,
-                is_hidden,
-            )
-        )
+        part, inside = pending.pop()
+        listed.append(part)
         if not inside:
             continue
-        marked: Mapping[Any, Declared] = declared_by(type(node))
-        keys: list[Any] = [key for key in inside if as_written or key is not OWN_DATA]
-        if type(node) in SORTED_DICTS and not (in_metadata or as_written):
-            keys.sort()
-        for key in reversed(keys):
-            child, place = inside[key], (len(found) - 1, depth + 1, key)
-            role = marked.get(key), in_metadata or type(child) is StaticValue
-            hides = is_hidden or key in hidden_fields(type(node))
-            pending.append((child_path(path, key), unwrap(child), *place, *role, hides))
-    return found
+        names: list[Any] = [name for name in inside if as_written or name != OWN_DATA]
+        if type(part.value) in SORTED_DICTS and not (part.in_metadata or as_written):
+            names.sort()
+        for name in reversed(names):
+            pending.append(_child(part, len(listed) - 1, name, inside[name], opens))
+    return listed
 
 
-def leaf_parts(found: Iterable[Part]) -> list[Part]:
-    return [part for part in found if part.is_leaf]
+def _child(
+    parent: Part,
+    parent_index: int,
+    name: Any,
+    stored: PyTree,
+    opens: Callable[[str, PyTree], bool],
+) -> tuple[Part, dict[Hashable, PyTree] | None]:
+    """The part for one child of a node, and that child's own children."""
+    owner, path, value = (
+        type(parent.value),
+        child_path(parent.path, name),
+        unwrap(stored),
+    )
+    in_metadata = parent.in_metadata or type(stored) is StaticValue
+    is_closed = in_metadata and not opens(path, value)
+    inside = None if is_closed else children(value, is_fresh=not in_metadata)
+    declared = declared_by(owner).get(name)
+    is_fixed_field = not declared.trainable if declared else _holds_no_weights(owner)
+    part = Part(
+        path,
+        value,
+        parent_index,
+        parent.depth + 1,
+        name,
+        declared,
+        is_node=inside is not None,
+        in_metadata=in_metadata,
+        is_hidden=parent.is_hidden or name in hidden_fields(owner),
+        is_fixed_field=is_fixed_field,
+        is_fixed=parent.is_fixed or is_fixed_field,
+    )
+    return part, inside
+
+
+def subtree(all_parts: Sequence[Part], index: int) -> range:
+    """The indices of a part and of all that is below it."""
+    depth, end = all_parts[index].depth, index + 1
+    while end < len(all_parts) and all_parts[end].depth > depth:
+        end += 1
+    return range(index, end)
+
+
+def leaf_parts(all_parts: Iterable[Part]) -> list[Part]:
+    return [part for part in all_parts if part.is_leaf]
 
 
 def leaf_paths(tree: PyTree) -> list[str]:
     return [part.path for part in parts(tree, opens=never) if part.is_leaf]
 
 
-def marked_fields(found: Sequence[Part], part: Part) -> Iterator[tuple[Part, Declared]]:
+def marked_fields(
+    all_parts: Sequence[Part], part: Part
+) -> Iterator[tuple[Part, Declared]]:
     """The marked fields that a part is, or lies in, from the innermost out."""
     while part.parent >= 0:
         if part.declared is not None:
             yield part, part.declared
-        part = found[part.parent]
+        part = all_parts[part.parent]
 
 
 def fixed_fields(found: Sequence[Part], part: Part) -> list[Part]:
@@ -264,33 +333,33 @@ def fixed_fields(found: Sequence[Part], part: Part) -> list[Part]:
     return [field for field, declared in marked if not declared.trainable]
 
 
+# Gives a copy of a module with new values for some of its fields.
+ChangeModule = Callable[[eqx.Module, dict[str, Any]], eqx.Module]
+
+
 def with_changes(
-    found: Sequence[Part], new: Mapping[int, object], change_module: ChangeModule
+    all_parts: Sequence[Part], new: Mapping[int, object], change_module: ChangeModule
 ) -> PyTree:
-    """Give the tree with `new` values for some of its parts, by their places.
+    """Give the tree with `new` values for the parts at some indices.
 
     Each node above a change is rebuilt once, and the others are shared.
     """
     changes: dict[int, dict[Any, object]] = collections.defaultdict(dict)
-    for index in reversed(range(len(found))):
-        part = found[index]
+    for index in reversed(range(len(all_parts))):
+        part = all_parts[index]
         if index in new:
-            value = new[index]
-        elif index not in changes:
-            continue
-        else:
+            changes[part.parent][part.name] = new[index]
+        elif index in changes:
+            in_order = dict(reversed(changes[index].items()))
             try:
-                value = _rebuild(
-                    part.value, dict(reversed(changes[index].items())), change_module
-                )
+                rebuilt = _rebuild(part.value, in_order, change_module)
             except Exception as error:
                 if part.path:
-                    error.add_note(
-                        f"That is the {type(part.value).__name__} at {part.path}."
-                    )
+                    kind = type(part.value).__name__
+                    error.add_note(f"That is the {kind} at {part.path}.")
                 raise
-        changes[part.parent][part.name] = value
-    return changes[-1].get("", found[0].value)
+            changes[part.parent][part.name] = rebuilt
+    return changes[-1].get("", all_parts[0].value)
 
 
 def _rebuild(
@@ -512,10 +581,3 @@ def _nearest(pattern: str, paths: Iterable[str]) -> list[str]:
         )
 
     return heapq.nlargest(_NEAREST, dict.fromkeys(filter(None, paths)), key=likeness)
-
-
-def same_path(path: str) -> ValueError:
-    return ValueError(
-        f"Two parts of the tree have the path {path!r}. Rename the dict key that has "
-        "a dot in it."
-    )

@@ -31,11 +31,11 @@ from jarp_eqx._core._bounds import (
     log_slopes,
     unconstrain,
 )
-from jarp_eqx._core._metadata import Box
-from jarp_eqx._core._paths import shown
-from jarp_eqx._core._selection import (
+from jarp_eqx._core._entries import (
     EntryMask,
 )
+from jarp_eqx._core._metadata import Box
+from jarp_eqx._core._paths import shown
 from jarp_eqx._core._skeleton import Skeleton
 from jarp_eqx._parameters._ties import (
     ArrayType,
@@ -198,7 +198,7 @@ class Builder(Generic[_T]):
         for path, u in self._checked(params).items():
             x = _in_dtype(maps[path](u), recipe.arrays[path][1]) if path in maps else u
             mask = recipe.masks.get(path)
-            values[path] = x if mask is None else mask.put_sharded(x, values[path])
+            values[path] = x if mask is None else mask.put(x, values[path])
 
         def rebuild(values: Mapping[str, Array]) -> _T:
             return recipe.model.fill([values[p] for p in recipe.arrays])

@@ -31,6 +31,7 @@ from jarp_eqx._core._bounds import (
     parse_transform,
     real_array,
 )
+from jarp_eqx._core._entries import EntryMask
 from jarp_eqx._core._paths import (
     Part,
     Patterns,
@@ -42,9 +43,7 @@ from jarp_eqx._core._paths import (
     shown,
 )
 from jarp_eqx._core._selection import (
-    EntryMask,
     Selection,
-    bounds_at,
     is_inexact_leaf,
     select_leaves,
 )
@@ -64,6 +63,7 @@ from jarp_eqx._parameters._ties import (
     find_ties,
     origins,
 )
+from jarp_eqx._ravel._bounds import bounds_at
 from jarp_eqx._text import entry_name, short
 
 _T = TypeVar("_T")
@@ -118,7 +118,8 @@ def parameters(
         0.13533528
     """
     found = parts(tree)
-    choices = select_leaves(found, select, exclude, "parameters", is_inexact_leaf)
+    chosen = select_leaves(found, select, exclude, "parameters", is_inexact_leaf)
+    choices = [chosen.get(i, False) for i, part in enumerate(found) if part.is_leaf]
     ties = find_ties(found, tie)
     rules = _Rules(found, ties, bounds, scale, transform)
     types, masks, fixed, maps, free = {}, {}, {}, {}, {}

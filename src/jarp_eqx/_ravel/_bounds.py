@@ -17,6 +17,7 @@ from jarp_eqx._core._arrays import (
     x64_is_on,
 )
 from jarp_eqx._core._bounds import Bounds, Interval, constrain, log_slopes, unconstrain
+from jarp_eqx._core._paths import Part, Patterns, marked_fields, shown
 from jarp_eqx._ravel._kernels import Plan, Shape
 
 # A long run of entries is cut out by a slice. Each slice takes time to compile, so all
@@ -190,3 +191,27 @@ def log_det_vector(
         slopes = log_slopes(_take(u, place, indices), interval)
         total += slopes.sum(range(total.ndim, slopes.ndim)).astype(total.dtype)
     return total
+
+
+def bounds_at(
+    found: Sequence[Part],
+    leaf: Part,
+    dtype: np.dtype,
+    given: Patterns,
+    may_trace: bool = False,
+) -> Bounds | None:
+    """The fitted bounds of a leaf: the `given` ones, or else those declared."""
+    subject, shape = shown(leaf.path), np.shape(leaf.value)
+    if (index := given.winner(leaf.path)) is None:
+        own = [declared.bounds for _, declared in marked_fields(found, leaf)]
+    else:
+        pair = given.values[index]
+        if pair is not None and not isinstance(pair, Bounds):  # once for all its leaves
+            pair = given.values[index] = Bounds.parse(pair, subject, may_trace)
+        own = [pair]
+    result = None
+    for bounds in own:
+        if bounds is not None and not bounds.is_open:
+            fitted = bounds.fitted(shape, dtype, subject)
+            result = fitted if result is None else result.intersection(fitted, subject)
+    return None if result is None or result.is_open else result

@@ -31,21 +31,20 @@ from jarp_eqx._core._diff import (
     first_difference,
     match,
 )
+from jarp_eqx._core._entries import EntryMask
 from jarp_eqx._core._guard import Guard, guard_for
 from jarp_eqx._core._paths import (
     Part,
-    Patterns,
     leaf_parts,
     marked_fields,
     parts,
     path_text,
     shown,
+    subtree,
 )
+from jarp_eqx._core._rules import Rule, read_rules
 from jarp_eqx._core._selection import (
-    EntryMask,
-    is_by_pattern,
     is_inexact_leaf,
-    no_prefix,
     spread,
 )
 from jarp_eqx._core._skeleton import Skeleton, roles_of
@@ -307,29 +306,23 @@ class Layout:
 def _values_to_broadcast(
     layout: Layout, given: PyTree, default: ArrayLike | None
 ) -> list[Any]:
-    """The value for each selected leaf, from a prefix tree or else by pattern."""
-    treedef = layout.static.treedef
-    if (found := spread(given, treedef)) is None:
-        # A list of numbers that is no subtree is an array.
-        prefix = jax.tree.map(_list_as_array, given, is_leaf=is_number_list)
-        found = spread(prefix, treedef)
-    if found is not None:
-        values = [value for value, _ in compress(found, layout.in_vector)]
-    elif is_by_pattern(given):
-        patterns = Patterns(list(given), "broadcast", given.values())
-        values = list(
-            map(patterns.check_paths(layout.leaf_paths).value_at, layout.paths)
+    """The value for each selected leaf, from rules or from a prefix tree."""
+
+    def read(value: object) -> list[Rule] | None:
+        return read_rules(value, "broadcast") if isinstance(value, Mapping) else None
+
+    def by_leaf(tree: PyTree) -> list[object]:
+        all_parts, values = parts(tree), {}
+        for _, named, value in spread(all_parts, given, "broadcast", read):
+            values |= dict.fromkeys(subtree(all_parts, named.position), value)
+        return [values.get(i) for i, part in enumerate(all_parts) if part.is_leaf]
+
+    values = list(compress(layout.inspect(by_leaf), layout.in_vector))
+    bare = [path for path, x in zip(layout.paths, values, strict=True) if x is None]
+    if bare and default is None:
+        raise ValueError(
+            f"broadcast has no value for {short(bare)}. Add one, or pass default=."
         )
-        bare = [path for path in layout.paths if patterns.winner(path) is None]
-        if bare and default is None:
-            raise ValueError(
-                f"broadcast has no value for {short(bare)}: the dict is not a prefix "
-                "of the tree, and no pattern in it covers that. Add one, or pass "
-                "default=."
-            )
-    else:
-        subject = "The argument of broadcast"
-        raise layout.inspect(lambda tree: no_prefix(subject, given, tree))
     return [_list_as_array(default if v is None else v) for v in values]
 
 

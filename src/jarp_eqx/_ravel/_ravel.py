@@ -17,6 +17,7 @@ from jarp_eqx._core._arrays import (
     refuse_masked,
 )
 from jarp_eqx._core._bounds import Bounds, BoundsLike
+from jarp_eqx._core._entries import EntryMask
 from jarp_eqx._core._paths import (
     Part,
     Patterns,
@@ -28,18 +29,14 @@ from jarp_eqx._core._paths import (
 )
 from jarp_eqx._core._selection import (
     Choice,
-    EntryMask,
     Selection,
-    bounds_at,
-    is_nothing,
     is_numeric_leaf,
-    is_predicate,
     select_leaves,
 )
 from jarp_eqx._core._skeleton import Skeleton, partition
-from jarp_eqx._internals import ask_predicate, warn
 from jarp_eqx._ravel._bounds import (
     VectorBounds,
+    bounds_at,
 )
 from jarp_eqx._ravel._kernels import (
     Plan,
@@ -157,12 +154,11 @@ def _parts_and_choices(
     Finding the paths takes longer than all the rest of `ravel`.
     """
     is_marked = has_bounds or any(map(constrains_a_field, static.node_types))
-    if is_marked or not (is_predicate(select, tree) and is_nothing(exclude)):
-        found = parts(tree)
-        return found, select_leaves(found, select, exclude, "ravel", is_numeric_leaf)
-    if select is eqx.is_array:
+    if not is_marked and select is eqx.is_array and exclude == ():
         return [], []
-    return [], [is_numeric_leaf(x) and ask_predicate(select, x) for x in every_leaf]
+    found, select = parts(tree), "**" if select is eqx.is_array else select
+    chosen = select_leaves(found, select, exclude, "ravel", is_numeric_leaf)
+    return found, [chosen.get(i, False) for i, x in enumerate(found) if x.is_leaf]
 
 
 def _bounds_by_leaf(
@@ -188,11 +184,11 @@ def _bounds_by_leaf(
 def _warn_of_missing_leaves(
     leaves: Sequence[object], select: Selection, exclude: Selection, is_empty: bool
 ) -> None:
-    is_default = select is eqx.is_array and is_nothing(exclude)
+    is_default = select is eqx.is_array and exclude == ()
     if select is False or (isinstance(select, list | tuple) and not select):
         return
     if jax.ShapeDtypeStruct in map(type, leaves) and (is_empty or is_default):
-        warn(
+        raise ValueError(
             "ravel leaves out each jax.ShapeDtypeStruct, since it has no values. For "
             "the size of the vector, use filter_eval_shape(jarp.ravel, tree). If this "
             "is meant, name the rest in select=."
@@ -200,13 +196,13 @@ def _warn_of_missing_leaves(
     elif not is_empty:
         return
     elif any(eqx.is_array(x) and is_numeric_leaf(x) for x in leaves):
-        warn(
+        raise ValueError(
             "The vector is empty, since every array is fixed or is not selected. What "
             "select= does not cover stays out, so for all but some arrays use "
             "exclude=. If this is meant, pass select=False."
         )
     elif any(isinstance(x, float) for x in leaves):
-        warn(
+        raise ValueError(
             "The vector is empty, since Python floats are metadata. To take them in, "
             "pass select=eqx.is_inexact_array_like, or make them arrays."
         )

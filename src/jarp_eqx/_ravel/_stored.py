@@ -28,8 +28,8 @@ from jarp_eqx._core._arrays import (
     x64_is_on,
 )
 from jarp_eqx._core._bounds import Bounds
+from jarp_eqx._core._entries import EntryMask
 from jarp_eqx._core._metadata import Box
-from jarp_eqx._core._selection import EntryMask
 from jarp_eqx._internals import is_tracing
 from jarp_eqx._ravel._bounds import VectorBounds
 from jarp_eqx._ravel._kernels import Plan, plan_for

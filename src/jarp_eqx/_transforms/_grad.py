@@ -8,7 +8,7 @@ import equinox as eqx
 from jaxtyping import PyTree
 
 from jarp_eqx._core._arrays import flatten
-from jarp_eqx._core._paths import constrains_a_field, fixed_fields, leaf_parts, parts
+from jarp_eqx._core._paths import constrains_a_field, leaf_parts, parts
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -20,8 +20,7 @@ def _fixed_leaves(tree: PyTree) -> PyTree | None:
     _, treedef = flatten(tree, lambda node: bool(types.add(type(node))))
     if not any(map(constrains_a_field, types)):
         return None
-    found = parts(tree)
-    return treedef.unflatten(bool(fixed_fields(found, x)) for x in leaf_parts(found))
+    return treedef.unflatten(leaf.is_fixed for leaf in leaf_parts(parts(tree)))
 
 
 class FilterGrad(eqx.Module):

@@ -2,9 +2,9 @@
 
 from jarp_eqx._core._arrays import is_data
 from jarp_eqx.tree._batches import select, stack, take, unstack, where
+from jarp_eqx.tree._choosing import find, label, mask
 from jarp_eqx.tree._describe import describe, diff
 from jarp_eqx.tree._partition import combine, partition
-from jarp_eqx.tree._paths import find, label, mask
 
 __all__ = [
     "combine",

@@ -111,13 +111,14 @@ def test_a_pattern_covers_what_the_definition_says(tree, pattern):
 def test_a_typo_shows_the_nearest_paths(use):
     with pytest.raises(ValueError, match=r"'\*\*\.gian' matches nothing.*0\.gain"):
         use("**.gian")
-    with pytest.raises(TypeError, match="takes patterns"):
-        use(3)
 
 
-def test_a_dict_is_not_taken_for_its_keys():
-    with pytest.raises(TypeError, match="alone or in a list"):
-        mask(NET, {"head": False})
+def test_what_is_no_rule_is_refused():
+    for use in (find, mask):
+        with pytest.raises(TypeError, match="takes patterns"):
+            use(NET, 3)
+    with pytest.raises(ValueError, match="cannot choose some of its entries"):
+        mask(NET, exclude="head.weight[0,1]")
 
 
 def test_two_matches_with_one_path_are_refused():
@@ -131,10 +132,9 @@ def test_the_default_mask_is_python_bools_at_inexact_arrays():
     assert mask(np.ones(1, jnp.bfloat16)) is True
 
 
-@pytest.mark.filterwarnings("ignore:mask. the pattern .steps")
 def test_patterns_and_exclusions():
     assert true_paths(mask(NET, "**.ga*")) == ["blocks.0.gain", "blocks.1.gain"]
-    chosen = mask(NET, ["blocks.1", "head", "steps"], exclude="**.bias")
+    chosen = mask(NET, ["blocks.1", "head"], exclude="**.bias")
     assert true_paths(chosen) == [
         "blocks.1.attn.weight",
         "blocks.1.gain",
