@@ -173,19 +173,9 @@ def is_compiling() -> bool:
     return is_staging() and not jit_is_disabled()
 
 
-def staged_for() -> str | None:
-    """What the program that is being written is for: `"jit"`, `"scan"` and so on."""
-    trace = current_trace()
-    while trace is not None:
-        if frame := getattr(trace, "frame", None):
-            return frame.debug_info.traced_for
-        trace = getattr(trace, "parent_trace", None)
-    return None
-
-
-def is_in_while_condition() -> bool:
-    """Whether the program that is being written is the condition of a `while_loop`."""
-    return staged_for() == "while_cond"
+def is_folding_constants() -> bool:
+    """Whether `jax.ensure_compile_time_eval` is at work inside a traced function."""
+    return jax.config.eager_constant_folding and is_staging()  # pyright: ignore[reportAttributeAccessIssue]
 
 
 def trace_methods() -> dict[str, str]:
@@ -314,39 +304,47 @@ def construct_text(name: str) -> str:
     return _CONSTRUCTS.get(name, f"`{name}`")
 
 
+def _effect_of(callback: Callable[..., object], *args: None, ordered: bool) -> Effect:
+    with jax.core.eval_context():
+        program = jax.make_jaxpr(lambda: callback(lambda: None, *args, ordered=ordered))
+        (effect,) = program().effects
+    return effect
+
+
 def checkpoint_effects() -> tuple[Effect, Effect, Effect]:
-    """An ordered effect, an unordered one, and one that a batched branch refuses.
+    """An ordered effect, an unordered one, and one that batched control flow refuses.
 
     Only JAX's own effects are allowed in every transform, and it exports none, so we
     take those of its callbacks.
     """
     from jax.experimental import io_callback
 
-    def effect_of(call: Callable[..., object], *args: None, ordered: bool) -> Effect:
-        with jax.core.eval_context():
-            traced = jax.make_jaxpr(lambda: call(lambda: None, *args, ordered=ordered))
-            (effect,) = traced().effects
-        return effect
+    ordered = _effect_of(jax.debug.callback, ordered=True)
+    unordered = _effect_of(jax.debug.callback, ordered=False)
+    io = _effect_of(io_callback, None, ordered=False)
 
-    unordered = effect_of(jax.debug.callback, ordered=False)
-    io = effect_of(io_callback, None, ordered=False)
-
-    class NoBatchedBranch(type(unordered)):
+    class NoBatchedPredicate(type(unordered)):
         """An effect that makes `vmap` refuse to run code for elements that skip it.
 
-        `vmap` turns a `cond` into both its branches, and leaves no sign that it did.
-        It refuses if a branch has the IO effect, but remat refuses that one too. The
-        first test is by equality and the second by type, so this passes for IO only
-        in `vmap`.
+        `vmap` turns a `cond` into all its branches, and leaves no sign that it did.
+        It refuses a branch or a loop that has the IO effect, but remat refuses that
+        effect too. `vmap` tests by equality and remat by type, so this effect passes
+        for IO only in `vmap`.
         """
 
         def __eq__(self, other: object) -> bool:
-            return other is self or other is io
+            if other is not io:
+                return other is self
+            # The rule for `cond` asks, from a generator, even if every element takes
+            # the same branch. Such a `cond` stays a `cond`, so let it pass.
+            rule = sys._getframe(2)
+            is_cond = rule.f_code.co_name == "_cond_batching_rule"
+            return not (is_cond and rule.f_locals["index_dim"] is None)
 
         def __hash__(self) -> int:
             return hash(io)
 
-    return effect_of(jax.debug.callback, ordered=True), unordered, NoBatchedBranch()
+    return ordered, unordered, NoBatchedPredicate()
 
 
 _REFUSALS = {
@@ -362,8 +360,10 @@ def refused_by(error: Exception) -> str | None:
 
     Only its words tell. If they change, the user gets JAX's error in place of ours.
     """
-    text = str(error)
-    return next((k for k, words in _REFUSALS.items() if re.match(words, text)), None)
+    for construct, words in _REFUSALS.items():
+        if re.match(words, str(error)):
+            return construct
+    return None
 
 
 def option_that_loses_checkpoints() -> str | None:
@@ -382,6 +382,13 @@ def option_that_loses_checkpoints() -> str | None:
 
 # Where a derivative of `scan` moves the work that is the same at each step out of it.
 _HOISTERS = {"_scan_known_hoisting", "_scan_partial_eval_custom"}
+# Where that search for work enters a construct.
+_ENTERED_BY = {
+    "remat_partial_eval": "jax.checkpoint",
+    "_cond_partial_eval": "a `cond`",
+    "JaxprTrace.process_custom_jvp_call": "a custom derivative",
+    "JaxprTrace.process_custom_vjp_call": "a custom derivative",
+}
 
 
 def _running_functions() -> list[str]:
@@ -397,10 +404,19 @@ def is_hoisting() -> bool:
     return not _HOISTERS.isdisjoint(_running_functions())
 
 
-def is_hoisting_from_remat() -> bool:
-    """Whether that search has gone into a `jax.checkpoint`."""
+def hoisting_from() -> str | None:
+    """The innermost construct that this search has gone into, if any."""
     inside = itertools.dropwhile(lambda n: n not in _HOISTERS, _running_functions())
-    return "remat_partial_eval" in inside
+    entered = [_ENTERED_BY[name] for name in inside if name in _ENTERED_BY]
+    return entered[-1] if entered else None
+
+
+def is_splitting_while_loop() -> bool:
+    """Whether JAX is splitting a `while_loop` into its known and its unknown part.
+
+    It then runs the known part, and later the whole loop, effects and all.
+    """
+    return any(name.startswith("_while_partial_eval") for name in _running_functions())
 
 
 def is_in_backward_pass() -> bool:

@@ -1,5 +1,4 @@
 import concurrent.futures
-import contextlib
 import gc
 import threading
 
@@ -47,25 +46,23 @@ def test_inject_in_order_until_the_list_runs_out(jit):
 
 
 @pytest.mark.parametrize("jit", [lambda f: f, jax.jit])
-def test_values_that_are_left_over_warn(jit):
+def test_values_that_are_left_over_raise(jit):
     def f(x):
         with inject(values={"h": [1.0] * 5}):
             return doubling(x)
 
-    with pytest.warns(UserWarning, match="only 3 of the 5 values for 'h'") as caught:
+    with pytest.raises(ValueError, match="only 3 of the 5 values for 'h'"):
         jit(f)(1.0)
-    assert caught[0].filename == __file__
 
 
 @JITS
-def test_collect_of_a_key_warns(jit):
+def test_collect_of_a_key_raises(jit):
     f = jit(lambda x: checkpoint(mark(x), key="both", collection="both"))
     with (
-        pytest.warns(UserWarning, match=r"'h' is the key.*capture\(f, 'h'\)") as caught,
+        pytest.raises(ValueError, match=r"'h' is the key.*capture\(f, 'h'\)"),
         collect("h"),
     ):
         f(X)
-    assert caught[0].filename == __file__
     with collect("both") as both, collect("never run") as nothing:
         f(X)
     assert (list(both), nothing) == (["both"], {})
@@ -96,23 +93,19 @@ def test_a_compiled_composite_of_jax_is_refused(make):
     assert recorded(jax.jit(jarp.composite(square, name="test.square")), 2) == [3]
 
 
-def test_a_key_that_never_matched_warns():
+@JITS
+def test_a_mistyped_key_raises(jit):
     with (
-        pytest.warns(UserWarning, match="'typo'") as caught,
-        inject(values={"typo": [1]}),
+        pytest.raises(ValueError, match=r"the key 'typo'.*trace\.collect"),
+        inject(values={"h": [X], "typo": [X]}),
     ):
-        square(1)
-    assert caught[0].filename == __file__
+        jit(square)(X)
+    assert _host._slots == {}
 
 
-def test_blocks_on_an_exit_stack_warn_at_the_users_line():
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(collect("h"))
-        stack.enter_context(inject(values={"h": [X, X]}))
-        mark(X)
-        with pytest.warns(UserWarning, match="'h'") as caught:
-            stack.close()
-    assert [warning.filename for warning in caught] == [__file__] * 2
+def test_an_error_of_the_users_is_not_replaced_by_one_about_unused_values():
+    with pytest.raises(ZeroDivisionError), inject(values={"h": [X]}):
+        raise ZeroDivisionError
 
 
 @pytest.mark.parametrize("jit", [jax.jit, eqx.filter_jit, jarp.filter_jit])
@@ -158,45 +151,43 @@ def test_a_runtime_error_leaves_nothing_behind():
     assert recorded(f, X) == [[0, 1, 2]]
 
 
+@pytest.mark.parametrize("make", [collect, lambda: inject(values={"h": [0.0]})])
 class TestABackwardPassThatRunsTheCheckpointAgain:
     ONE = jnp.float32(1)
+    REFUSAL = r"'h' runs in the backward pass.*without its gradient"
 
     @staticmethod
-    def value_and_grad(jit):
+    def with_backward_rule(rule):
         custom = jax.custom_vjp(square)
-        custom.defvjp(lambda x: (square(x), x), lambda x, g: jax.vjp(square, x)[1](g))
-        return jit(jax.value_and_grad(custom))
+        custom.defvjp(lambda x: (square(x), x), rule)
+        return custom
 
     @JITS
-    def test_it_warns_if_no_value_is_left(self, jit):
-        f = self.value_and_grad(jit)
-        with (
-            pytest.warns(UserWarning, match="may ignore the values for 'h'") as caught,
-            inject(values={"h": [5.0]}),
-        ):
+    @pytest.mark.parametrize(
+        "rule",
+        [
+            lambda x, g: jax.vjp(square, x)[1](g),
+            lambda x, g: (2 * g * jnp.sqrt(square(x)),),
+        ],
+    )
+    def test_it_is_refused(self, make, jit, rule):
+        f = jit(jax.grad(self.with_backward_rule(rule)))
+        with pytest.raises(RuntimeError, match=self.REFUSAL), make():
             f(self.ONE)
-        assert [warning.filename for warning in caught] == [__file__]
-        with inject(values={"h": [5.0, 5.0]}):
-            assert f(self.ONE) == (25, 0)
+        assert f(self.ONE) == 4
 
-    def test_a_checkpoint_that_only_the_backward_pass_has_does_not_warn(self):
-        custom = jax.custom_vjp(lambda x: x)
-        custom.defvjp(lambda x: (x, None), lambda _, g: (mark(g),))
-        with inject(values={"h": [5.0]}):
-            assert jax.vmap(jax.jacrev(custom))(X[:1]).tolist() == [5]
-            assert jax.jacrev(custom)(self.ONE) == 1
+    def test_one_that_uses_a_saved_value_is_not(self, make):
+        custom = jax.custom_vjp(square)
+        custom.defvjp(lambda x: (square(x), 4.0), lambda slope, g: (slope * g,))
+        with make():
+            assert jax.grad(custom)(self.ONE) == 4
 
-    def test_a_diffrax_solve(self):
-        @jax.value_and_grad
+    def test_a_diffrax_solve(self, make):
         def solve(y0):
-            term = diffrax.ODETerm(lambda t, y, _: -mark(1.0) * y)
+            term = diffrax.ODETerm(lambda t, y, _: -mark(y))
             return diffrax.diffeqsolve(term, diffrax.Euler(), 0, 1, 0.25, y0).ys[0]
 
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-            with (
-                pytest.warns(UserWarning, match="may ignore the values for 'h'"),
-                inject(values={"h": [0.0] * 4}),
-            ):
-                solve(self.ONE)
-            with inject(values={"h": [0.0] * 8}):
-                assert solve(self.ONE) == (1, 1)
+            with pytest.raises(RuntimeError, match=self.REFUSAL), make():
+                jax.grad(solve)(self.ONE)
+            assert recorded(solve, self.ONE) == [0.75**step for step in range(4)]

@@ -77,6 +77,17 @@ class TestInjectInsideATrace:
         with pytest.raises(RuntimeError, match="inside `cond`"):
             jax.jit(run)(1.0)
 
+    def test_a_batched_branch_cannot_be_counted(self):
+        f = jax.vmap(lambda x: jax.lax.cond(x > 0, mark, square, x))
+        with pytest.raises(ValueError, match=r"`cond`.*Use jax\.lax\.map"):
+            jax.jit(self.patched(f, [1.0]))(X)
+
+    def test_a_backward_pass_that_runs_the_checkpoint_again_is_refused(self):
+        custom = jax.custom_vjp(square)
+        custom.defvjp(lambda x: (square(x), x), lambda x, g: jax.vjp(square, x)[1](g))
+        with pytest.raises(RuntimeError, match="'h' runs in the backward pass"):
+            jax.jit(self.patched(jax.grad(custom), [5.0]))(1.0)
+
     def test_a_function_with_a_custom_rule_cannot_be_counted(self):
         inner = jax.jit(mark)
         custom = jax.custom_jvp(inner)

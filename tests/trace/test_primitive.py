@@ -83,21 +83,139 @@ def test_a_checkpoint_in_a_linear_operator():
     assert got["h"]
 
 
-def test_a_checkpoint_in_the_condition_of_our_batched_while_loop():
-    f = jax.vmap(lambda x: jarp.while_loop(lambda c: mark(c) < 2, lambda c: c + 1, x))
-    with collect():
-        assert f(jnp.arange(2)).tolist() == [2, 2]
+BLOCKS = pytest.mark.parametrize(
+    "block", [collect, lambda: inject(values={"h": [5.0]})], ids=["collect", "inject"]
+)
+MARKS = pytest.mark.parametrize("mark", [mark, jax.jit(mark)], ids=["plain", "jitted"])
 
 
-def test_a_checkpoint_in_the_condition_of_a_batched_jax_while_loop_raises():
-    def f(x, limit=2):
-        return jax.lax.while_loop(
-            lambda c: mark(c[0]) < limit, lambda c: (c[0] + 1, c[1]), x
-        )[0]
+def count_to_two(x, mark=mark, loop=jax.lax.while_loop):
+    return loop(lambda c: c < 2, lambda c: mark(c) + 1, x)
 
-    with pytest.raises(ValueError, match=r"Use jarp\.while_loop"), collect():
-        jax.vmap(f)((X, X))
-    assert recorded(jax.vmap(lambda x: f((0, x))), X) == [0, 1, 2]
+
+class TestBatchedControlFlow:
+    """`vmap` would run a checkpoint for elements that a Python loop skips."""
+
+    @staticmethod
+    def in_condition(x, mark=mark, loop=jax.lax.while_loop):
+        return loop(lambda c: mark(c) < 2, lambda c: c + 1, x)
+
+    @staticmethod
+    def branch(x, mark=mark, cond=jax.lax.cond):
+        return cond(x > 0, mark, lambda x: mark(x - 5), x)
+
+    @BLOCKS
+    @MARKS
+    @pytest.mark.parametrize("lax", [jax.lax, jarp.lax])
+    @pytest.mark.parametrize(
+        ("f", "name"),
+        [(branch, "cond"), (count_to_two, "while_loop"), (in_condition, "while_loop")],
+    )
+    def test_it_is_refused(self, block, mark, lax, f, name):
+        batched = jax.vmap(lambda x: f(x, mark, getattr(lax, name)))
+        with pytest.raises(ValueError, match=rf"`{name}`.*Use jax\.lax\.map"), block():
+            batched(X)
+        assert batched(X).tolist() == ([-5, 1, 2] if name == "cond" else [2, 2, 2])
+
+    @pytest.mark.parametrize("f", [branch, count_to_two, in_condition])
+    def test_map_records_what_a_python_loop_does(self, f):
+        with jax.disable_jit():
+            expected = recorded(lambda: [f(x) for x in X])
+        assert recorded(jax.lax.map, f, X) == expected != []
+
+    def test_a_predicate_that_every_element_shares_is_no_trouble(self):
+        def branch(x):
+            return jax.lax.cond(X[1] > 0, mark, lambda x: mark(-x), x)
+
+        def loop(x):
+            step = lambda c: (c[0] + 1, 2 * mark(c[1]))  # noqa: E731
+            return jax.lax.while_loop(lambda c: c[0] < 2, step, (0, x))
+
+        assert recorded(jax.vmap(branch), X) == [0, 1, 2]
+        assert recorded(jax.hessian(self.branch), 1.0) == [1]
+        assert recorded(jax.vmap(loop), X) == [0, 1, 2, 0, 2, 4]
+
+    def test_a_batched_loop_inside_a_shared_branch_is_refused(self):
+        f = jax.vmap(lambda x: jax.lax.cond(X[1] > 0, count_to_two, jnp.sin, x))
+        with pytest.raises(ValueError, match="`while_loop`"):
+            recorded(f, X)
+
+
+@BLOCKS
+@MARKS
+class TestAWhileLoopThatJaxSplits:
+    REFUSAL = r"'h' is inside a `while_loop` that JAX may run twice.*Use a scan"
+
+    def test_under_grad_of_remat(self, block, mark):
+        f = jax.checkpoint(lambda x: x * count_to_two(0.0, mark))
+        with pytest.raises(RuntimeError, match=self.REFUSAL), block():
+            jax.grad(f)(2.0)
+        assert recorded(f, 2.0) == [0, 1]
+
+    def test_under_linearize(self, block, mark):
+        with pytest.raises(RuntimeError, match=self.REFUSAL), block():
+            jax.linearize(lambda x: count_to_two(x, mark), 0.0)
+
+    def test_not_under_jvp_or_beside_a_gradient(self, block, mark):
+        def beside(x):
+            return x * count_to_two(0.0, mark)
+
+        with block() as got:
+            slope = jax.grad(beside)(2.0)
+        assert slope == (6 if got is None else 2)  # `inject` yields nothing
+        assert recorded(jax.grad(beside), 2.0) == [0, 1]
+        assert recorded(jax.jacfwd(lambda x: count_to_two(x, mark)), 0.0) == [0, 1]
+
+
+def test_a_split_loop_is_refused_though_its_function_was_split_before():
+    jitted = jax.jit(lambda x: mark(x))
+    assert recorded(jax.grad(jax.checkpoint(lambda x: x * jitted(0.0))), 2.0) == [0]
+    f = jax.checkpoint(lambda x: x * count_to_two(0.0, jitted))
+    with pytest.raises(RuntimeError, match="`while_loop` that JAX may run twice"):
+        recorded(jax.grad(f), 2.0)
+
+
+def test_a_transform_refuses_a_split_loop_as_it_does_any_while_loop():
+    f = jax.grad(jax.checkpoint(lambda x: x * count_to_two(0.0)))
+    with pytest.raises(RuntimeError, match=r"patch cannot reach.*`while_loop`"):
+        trace.patch(f, {"h": lambda h, n: h})(2.0)
+
+
+def in_custom_jvp(x):
+    custom = jax.custom_jvp(lambda x: times_itself(x))
+    custom.defjvps(lambda tangent, _, x: 2 * x * tangent)
+    return custom(x)
+
+
+def in_custom_vjp(x):
+    custom = jax.custom_vjp(lambda x: times_itself(x))
+    custom.defvjp(lambda x: (custom(x), x), lambda x, cotangent: (2 * x * cotangent,))
+    return custom(x)
+
+
+def in_branch(x):
+    return jax.lax.cond(X[1] > 0, mark, jnp.sin, x)
+
+
+def scan_of(inner, is_invariant):
+    one = X[1]
+
+    def step(carry, _):
+        return carry * inner(one if is_invariant else carry), None
+
+    return lambda x: jax.lax.scan(step, x, length=3)[0]
+
+
+@pytest.mark.parametrize("inner", [in_custom_jvp, in_custom_vjp, in_branch])
+def test_grad_of_scan_does_not_lose_a_checkpoint_in_a_construct(inner):
+    for outer in (lambda f: f, jax.checkpoint):
+        assert recorded(jax.grad(outer(scan_of(inner, False))), 1.0) == [1, 1, 1]
+    invariant = jax.grad(scan_of(inner, True))
+    if jax.__version_info__ >= (0, 12, 2):
+        assert recorded(invariant, 1.0) == [1, 1, 1]
+    else:
+        with pytest.raises(RuntimeError, match=r"'h' .* would run it only once"):
+            recorded(invariant, 1.0)
 
 
 @pytest.mark.parametrize("outer", [lambda f: f, jax.checkpoint])
@@ -125,41 +243,7 @@ def test_grad_of_scan_keeps_a_loop_invariant_checkpoint_in_it(outer, inner, cons
 
 
 class TestLimits:
-    """Behaviour that JAX leaves no way to change. The limits page states each."""
-
-    def test_a_batched_cond_runs_both_branches(self):
-        f = jax.vmap(lambda x: jax.lax.cond(x > 0, mark, lambda x: mark(-x), x))
-        assert sorted(recorded(f, jnp.array([-1, 2]))) == [-2, -1, 1, 2]
-
-    def test_a_batched_while_keeps_running_finished_lanes(self):
-        f = jax.vmap(
-            lambda x: jax.lax.while_loop(lambda c: c < 2, lambda c: mark(c) + 1, x)
-        )
-        assert recorded(f, jnp.array([0, 2])) == [0, 2, 1, 2]
-
-    def test_a_batched_jax_while_miscounts_with_a_jitted_checkpoint_in_its_test(self):
-        def f(x):
-            return jax.lax.while_loop(
-                lambda c: jax.jit(mark)(c) < 2, lambda c: c + 1, x
-            )
-
-        with collect():
-            assert jax.vmap(f)(jnp.arange(2)).tolist() == [2, 3]
-
-    def test_grad_of_remat_runs_a_while_loop_twice(self):
-        @jax.checkpoint
-        def f(x):
-            return x * jax.lax.while_loop(lambda c: c < 2, lambda c: mark(c) + 1, 0.0)
-
-        assert recorded(jax.grad(f), 2.0) == [0, 1, 0, 1]
-        with pytest.raises(AssertionError), inject(values={"h": [5.0]}):
-            jax.grad(f)(2.0)
-
-    def test_linearize_runs_a_while_loop_twice(self):
-        def f(x):
-            return jax.lax.while_loop(lambda c: c < 5, lambda c: 2 * mark(c), x)
-
-        assert recorded(lambda: jax.linearize(f, 2.0)[1](1.0)) == [2, 4, 2, 4]
+    """What `jax.debug.print` does too, and programs that were traced before a tool."""
 
     def test_a_value_that_vmap_does_not_batch_is_recorded_once(self):
         assert recorded(jax.vmap(lambda x: x + mark(X[1])), X) == [1]
@@ -185,24 +269,12 @@ class TestLimits:
     def test_programs_compiled_ahead_of_time_ignore_blocks(self):
         compiled = jax.jit(square).lower(2.0).compile()
         assert recorded(compiled, 2.0) == []
-        with pytest.warns(UserWarning, match="'h'"), inject(values={"h": [5.0]}):
-            assert compiled(2.0) == 9
+        with pytest.raises(ValueError, match="key 'h'"), inject(values={"h": [5.0]}):
+            compiled(2.0)
 
 
 def times_itself(x):
     return mark(x) * x
-
-
-def in_custom_jvp(x):
-    custom = jax.custom_jvp(lambda x: times_itself(x))
-    custom.defjvps(lambda tangent, _, x: 2 * x * tangent)
-    return custom(x)
-
-
-def in_custom_vjp(x):
-    custom = jax.custom_vjp(lambda x: times_itself(x))
-    custom.defvjp(lambda x: (custom(x), x), lambda x, cotangent: (2 * x * cotangent,))
-    return custom(x)
 
 
 @pytest.fixture

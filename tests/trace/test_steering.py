@@ -38,6 +38,36 @@ class TestFold:
         with pytest.raises(TypeError, match=r"traced value was used inside .*fold"):
             transform(f)(X)
 
+    @pytest.mark.parametrize("fold", [trace.fold, jax.ensure_compile_time_eval])
+    @pytest.mark.parametrize("jit", [lambda f: f, jax.jit])
+    @pytest.mark.parametrize(
+        "block", [trace.collect, lambda: trace.inject(values={"h": [100.0]})]
+    )
+    def test_a_block_refuses_a_checkpoint_in_it(self, fold, jit, block):
+        marked = jit(lambda x: trace.checkpoint(x, key="h"))
+
+        @jax.jit
+        def f(x):
+            with fold():
+                factor = marked(2.0)
+            return x * factor
+
+        with block():
+            marked(2.0)  # so that it is traced before
+        with pytest.raises(RuntimeError, match=r"'h' is inside trace\.fold"), block():
+            f(1.0)
+        assert f(1.0) == 2
+
+    def test_a_checkpoint_in_it_that_no_transform_wants_is_left_alone(self):
+        def f(x):
+            with trace.fold():
+                factor = float(trace.checkpoint(X[2], key="other"))
+            return trace.checkpoint(factor * x, key="h")
+
+        assert trace.capture(f, "h")(1.0)[1]["h"] == 2
+        with pytest.raises(ValueError, match="The function met 'h'"):
+            trace.capture(f, "typo")(1.0)
+
     def test_outside_tracing_it_does_nothing(self):
         with trace.fold():
             assert jax.jit(jax.grad(jnp.sin))(0.0) == 1

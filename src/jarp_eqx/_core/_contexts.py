@@ -11,10 +11,12 @@ from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 Params = dict[str, Any]
 
 
+# "keys" only lists the checkpoints that a function meets, for an error message.
 Tool = Literal["inject", "patch", "grad", "capture", "keys"]
 
 
 def is_in(collection: Hashable, chosen: Hashable) -> bool:
+    """Whether a checkpoint's collection is the chosen one. `...` chooses them all."""
     return chosen is ... or chosen == collection
 
 
@@ -40,15 +42,23 @@ class Request(NamedTuple):
 
 
 class Mode(NamedTuple):
-    """All that checkpoints in a trace depend on: so little that blocks share it."""
+    """All that the checkpoints in a program depend on.
 
-    slot: int | None = None  # where the host finds this thread's blocks
+    It holds no key or value of a block, so that later blocks reuse the programs.
+    """
+
+    slot: int | None = None  # where the host finds this thread's blocks, if it has any
     injects: bool = False  # whether the host may answer with other values
     requests: tuple[Request, ...] = ()  # outermost first
+    in_fold: bool = False  # whether a `fold` has been opened inside these tools
+
+    def with_request(self, request: Request) -> "Mode":
+        return self._replace(requests=(*self.requests, request))
 
 
-# These join JAX's cache keys. They are made at import, because
-# a new context invalidates every compiled function.
+# JAX adds these contexts to its cache keys, which is how a tool reaches a function that
+# was compiled before. They are made at import, because making a context invalidates
+# every compiled function.
 checkpoint_mode = jax.make_user_context(Mode())
 # The replacements of composites that `trace.override` has put in, innermost last.
 overrides = jax.make_user_context(())

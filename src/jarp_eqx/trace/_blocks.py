@@ -12,9 +12,10 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 from jaxtyping import PyTree
 
-from jarp_eqx._internals import is_tracing, warn
+from jarp_eqx._internals import is_tracing
 from jarp_eqx._text import described
 from jarp_eqx.trace._checkpoint import require_hashable
+from jarp_eqx.trace._errors import explaining_refusals
 from jarp_eqx.trace._host import Collector, Injector, listening
 
 _P = ParamSpec("_P")
@@ -90,6 +91,9 @@ def collect(collection: Hashable = None) -> Iterator[dict[Hashable, list[PyTree]
         A dict from each key to its values, in the order of execution, with NumPy
             arrays for JAX's. It is complete when the block ends.
 
+    Raises:
+        ValueError: If nothing was recorded because `collection` is a key.
+
     Examples:
         >>> @jax.jit
         ... def f(x):
@@ -109,12 +113,11 @@ def collect(collection: Hashable = None) -> Iterator[dict[Hashable, list[PyTree]
         )
     collector = Collector(collection)
     try:
-        with listening(collector):
+        with explaining_refusals(), listening(collector):
             yield collector.values
     finally:
         collector.flush()
-    for message in collector.warnings():
-        warn(message)
+    collector.require_a_collection()
 
 
 @block
@@ -125,7 +128,7 @@ def inject(
 
     No gradient reaches a value that was replaced. Inside a traced function, the
     values are built into the program, and gradients do reach them. In eager code,
-    metadata is replaced too. Values that are left over give a warning.
+    metadata is replaced too.
 
     Args:
         collection: Which collection to replace in; `...` for all of them.
@@ -134,7 +137,7 @@ def inject(
 
     Raises:
         ValueError: If a value has the wrong shape or structure. For compiled code,
-            that is when the block ends.
+            that is when the block ends. Also at its end, if a value was not used.
 
     Examples:
         >>> f = jax.jit(lambda x: jarp.trace.checkpoint(x + 1, key="h") ** 2)
@@ -158,8 +161,7 @@ def inject(
         active = injecting_into_program(injector)
     else:
         active = listening(injector)
-    with active:
+    with explaining_refusals(), active:
         yield
     injector.raise_error()
-    for message in injector.warnings():
-        warn(message)
+    injector.require_all_used()

@@ -13,20 +13,21 @@ from jarp_eqx._core._arrays import (
     abstract,
     from_numpy,
 )
-from jarp_eqx._core._contexts import Mode, Request, checkpoint_mode
+from jarp_eqx._core._contexts import Request, Tool, checkpoint_mode
 from jarp_eqx._core._metadata import is_hashable
+from jarp_eqx._core._paths import never, parts
 from jarp_eqx._core._skeleton import partition
 from jarp_eqx._internals import (
-    is_in_while_condition,
+    is_folding_constants,
     is_tracing,
     option_that_loses_checkpoints,
 )
 from jarp_eqx._text import described
+from jarp_eqx.trace._errors import evaluated_at_trace_time, out_of_reach
 from jarp_eqx.trace._host import HostCall, Injector, injectors
 from jarp_eqx.trace._values import (
     CheckpointInfo,
     Mark,
-    out_of_reach,
     replace_if,
     unwrap_key,
     wrap_key,
@@ -59,13 +60,19 @@ def checkpoint(value: _T, *, key: Hashable, collection: Hashable = None) -> _T:
     """
     require_hashable("key", key)
     require_hashable("collection", collection)
-    slot, _, requests = mode = checkpoint_mode.value
-    if mode == Mode():
+    mode = checkpoint_mode.value
+    requests = [request for request in mode.requests if request.wants(key, collection)]
+    if mode.slot is None and not requests:
         return value
-    requests = [request for request in requests if request.wants(key, collection)]
-    if slot is None and not requests:
-        return value
-    return cast(_T, bind_checkpoint(value, key, collection, requests))
+    if option := option_that_loses_checkpoints():
+        raise RuntimeError(
+            f"With the experimental option `{option}` on, JAX may drop or repeat "
+            f"checkpoint {key!r}. Turn that option off to use the trace tools."
+        )
+    only_lists_keys = mode.slot is None and all(r.tool == "keys" for r in requests)
+    if (mode.in_fold or is_folding_constants()) and not only_lists_keys:
+        raise evaluated_at_trace_time(key)
+    return cast(_T, _run_checkpoint(value, key, collection, requests))
 
 
 def _bind(*arrays: ArrayLike, action: Mark | HostCall) -> list[Array]:
@@ -74,49 +81,72 @@ def _bind(*arrays: ArrayLike, action: Mark | HostCall) -> list[Array]:
     return checkpoint_p.bind(*arrays, action=action)
 
 
-def _take_apart(
-    value: PyTree, key: Hashable, collection: Hashable, is_traced: bool
-) -> tuple[CheckpointInfo, list[Array]]:
-    arrays, static = partition(value, also=[True] if is_traced else None)
-    arrays = [from_numpy(array, f"checkpoint {key!r}") for array in arrays]
-    types = [abstract(jax.typeof(array)) for array in arrays]
-    return CheckpointInfo(key, collection, static, types), arrays
+def _run_checkpoint(
+    value: PyTree, key: Hashable, collection: Hashable, requests: list[Request]
+) -> PyTree:
+    """Run a checkpoint for the open blocks, and for the tools that asked for it."""
+    mode = checkpoint_mode.value
+    blocks = [b for b in injectors(mode.slot) if b.request.wants(key, collection)]
+    if blocks and not is_tracing():
+        value = _with_injected_metadata(value, key, collection, blocks)
 
+    # A number is metadata, which a program cannot hold, so a lone one is traced. But an
+    # int or a bool may steer Python, and is handed back unless it is to be replaced.
+    may_be_replaced = blocks or any(r.tool in ("inject", "patch") for r in requests)
+    is_handed_back = isinstance(value, int) and not may_be_replaced
+    needs_array = bool(requests) or (mode.injects and not is_handed_back)
+    is_traced_number = isinstance(value, NUMBERS) and needs_array
+    info, original = _take_apart(value, key, collection, is_traced_number)
 
-def _use_answer(
-    info: CheckpointInfo, arrays: list[Array], answer: Sequence[Array]
-) -> list[Array]:
-    """Use the replacements of an `inject` block, if it says that it has them."""
-    replaced, *replacements = answer
-    if not isinstance(replaced, jax.core.Tracer) and not replaced:
-        return arrays
-    pairs = zip(replacements, map(unwrap_key, arrays), strict=True)
-    chosen = [replace_if(replaced, new, old) for new, old in pairs]
-    return list(map(wrap_key, chosen, info.types))
+    if mode.slot is None:
+        arrays = _leave_marks(info, requests, original)
+    elif not requests:
+        call = HostCall(info, mode.slot, answers=mode.injects, records=True)
+        arrays = _call_host(call, original)
+    else:  # `inject` goes before the transforms, and `collect` records their result
+        arrays = original
+        if mode.injects:
+            call = HostCall(info, mode.slot, answers=True, records=False)
+            arrays = _call_host(call, arrays)
+        arrays = _leave_marks(info, requests, arrays)
+        _call_host(HostCall(info, mode.slot, answers=False, records=True), arrays)
 
-
-def _call_host(
-    info: CheckpointInfo,
-    arrays: list[Array],
-    slot: int,
-    *,
-    answers: bool,
-    records: bool,
-) -> list[Array]:
-    call = HostCall(info, slot, answers, records, is_in_while_condition())
-    answer = _bind(*map(unwrap_key, arrays), action=call)
-    return _use_answer(info, arrays, answer) if answers else arrays
+    if is_handed_back or arrays is original:
+        return value
+    return info.skeleton.fill(arrays)
 
 
 def _with_injected_metadata(
     value: PyTree, key: Hashable, collection: Hashable, blocks: list[Injector]
 ) -> PyTree:
     """Replace the metadata, as only eager code can. The arrays follow as usual."""
-    jax.effects_barrier()  # compiled checkpoints that came first go first
+    jax.effects_barrier()  # compiled checkpoints that came first get their values first
     for injector in blocks:
-        if given := injector.peek(key, collection):
-            return given.replace_metadata_of(value)
+        if replacement := injector.peek(key, collection):
+            return replacement.replace_metadata_of(value)
     return value
+
+
+def _take_apart(
+    value: PyTree, key: Hashable, collection: Hashable, is_traced_number: bool
+) -> tuple[CheckpointInfo, list[Array]]:
+    arrays, skeleton = partition(value, also=[True] if is_traced_number else None)
+    try:
+        arrays = [from_numpy(array, f"checkpoint {key!r}") for array in arrays]
+    except ValueError:  # its message shows the number
+        if any(part.is_hidden for part in parts(value, opens=never)):
+            raise ValueError(
+                f"checkpoint {key!r}: a NumPy value does not fit 32 bits. Enable "
+                "64-bit types with jax.config.update('jax_enable_x64', True)."
+            ) from None
+        raise
+    types = [abstract(jax.typeof(array)) for array in arrays]
+    return CheckpointInfo(key, collection, skeleton, types), arrays
+
+
+def _call_host(call: HostCall, arrays: list[Array]) -> list[Array]:
+    answer = _bind(*map(unwrap_key, arrays), action=call)
+    return _use_answer(call.info, arrays, answer) if call.answers else arrays
 
 
 def _leave_marks(
@@ -128,12 +158,13 @@ def _leave_marks(
     first, since it is part of the function that an outer one edits.
     """
 
-    def marks(*tools: str) -> list[Mark]:
+    def marks(*tools: Tool) -> list[Mark]:
         return [Mark(info, request) for request in requests if request.tool in tools]
 
     for mark in marks("inject"):
         if mark.request.hidden_in:
-            raise out_of_reach(mark, mark.request.hidden_in)
+            raise out_of_reach("inject", info.key, mark.request.hidden_in)
+        # A mark is an identity, so one that `inject` leaves answers "not replaced".
         answer = _bind(np.False_, *map(unwrap_key, arrays), action=mark)
         arrays = _use_answer(info, arrays, answer)
     for mark in marks("patch")[::-1] + marks("grad"):
@@ -143,36 +174,13 @@ def _leave_marks(
     return arrays
 
 
-def bind_checkpoint(
-    value: PyTree, key: Hashable, collection: Hashable, requests: list[Request]
-) -> PyTree:
-    """Run a checkpoint for the open blocks, and for the tools that asked for it."""
-    if option := option_that_loses_checkpoints():
-        raise RuntimeError(
-            f"With the experimental option `{option}` on, JAX may drop or repeat "
-            f"checkpoint {key!r}. Turn that option off to use the trace tools."
-        )
-    slot, injects, _ = checkpoint_mode.value
-    blocks = [
-        block for block in injectors(slot) if block.request.wants(key, collection)
-    ]
-    is_number = isinstance(value, NUMBERS)
-    if blocks and not is_tracing():
-        value = _with_injected_metadata(value, key, collection, blocks)
-    # A number is metadata, which a program cannot hold, so a lone one is traced. But an
-    # int or a bool may steer Python, and stays as it is unless it is to be replaced.
-    stays = isinstance(value, int) and not (
-        blocks or any(request.tool in ("inject", "patch") for request in requests)
-    )
-    is_number = is_number and isinstance(value, NUMBERS)
-    is_traced = is_number and bool(requests or (injects and not stays))
-    info, given = _take_apart(value, key, collection, is_traced)
-    arrays = given
-    if requests:
-        if slot is not None and injects:
-            arrays = _call_host(info, arrays, slot, answers=True, records=False)
-        arrays = _leave_marks(info, requests, arrays)
-    if slot is not None:
-        answers = injects and not requests
-        arrays = _call_host(info, arrays, slot, answers=answers, records=True)
-    return value if stays or arrays is given else info.skeleton.fill(arrays)
+def _use_answer(
+    info: CheckpointInfo, arrays: list[Array], answer: Sequence[Array]
+) -> list[Array]:
+    """Use the replacements of an `inject` block, if it says that it has them."""
+    is_replaced, *replacements = answer
+    if not isinstance(is_replaced, jax.core.Tracer) and not is_replaced:
+        return arrays
+    pairs = zip(replacements, map(unwrap_key, arrays), strict=True)
+    chosen = [replace_if(is_replaced, new, old) for new, old in pairs]
+    return list(map(wrap_key, chosen, info.types))

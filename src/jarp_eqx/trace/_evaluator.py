@@ -30,12 +30,11 @@ from jarp_eqx._core._arrays import abstract
 from jarp_eqx._core._contexts import Params, Request, checkpoint_mode
 from jarp_eqx._core._skeleton import Skeleton, partition
 from jarp_eqx._internals import inner_programs, refused_by
+from jarp_eqx.trace._errors import in_batched_control_flow, listed, out_of_reach
 from jarp_eqx.trace._primitive import checkpoint_p
 from jarp_eqx.trace._values import (
-    REACH_ADVICE,
     CheckpointInfo,
     Mark,
-    out_of_reach,
     resharded,
 )
 from jarp_eqx.tree._describe import diff
@@ -277,7 +276,9 @@ class MarkedProgram:
         self.avals: dict[Hashable, list[jax.core.ShapedArray]] = {}
         for equation, _, construct in find_marks(self._jaxpr.eqns, request):
             if construct:
-                raise out_of_reach(equation.params["action"], construct)
+                raise out_of_reach(
+                    request.tool, equation.params["action"].info.key, construct
+                )
             self._add(equation)
         self.counts = count_encounters(self._jaxpr.eqns, request)
         if missing := (request.keys or set()) - self.counts.keys():
@@ -343,9 +344,8 @@ def _trace_with_marks(
         return arrays
 
     functools.update_wrapper(on_arrays, call.func, updated=())  # JAX's errors name it
-    mode = checkpoint_mode.value
     try:
-        with checkpoint_mode(mode._replace(requests=(*mode.requests, request))):
+        with checkpoint_mode(checkpoint_mode.value.with_request(request)):
             # JAX 0.10 has a second class for a program with its constants.
             return cast(Jaxpr, jax.make_jaxpr(on_arrays)()), skeletons.pop()
     except jax.errors.JAXTypeError as error:
@@ -358,15 +358,7 @@ def _trace_with_marks(
         construct = refused_by(error)
         if construct not in ("cond", "while_loop") or request.tool == "keys":
             raise
-        which = "" if request.keys is None else f" ({_listed(request.keys)})"
-        raise RuntimeError(
-            f"{request.tool} cannot reach a checkpoint{which} that is inside "
-            f"`{construct}` under vmap. {REACH_ADVICE}"
-        ) from error
-
-
-def _listed(keys: Iterable[Hashable]) -> str:
-    return ", ".join(sorted(map(repr, keys)))
+        raise in_batched_control_flow(request.tool, request.keys, construct) from error
 
 
 def _never_met(
@@ -380,14 +372,14 @@ def _never_met(
         info = equation.params["action"].info
         met.setdefault(info.collection, set()).add(info.key)
     groups = [
-        _listed(keys) + ("" if name is None else f" in collection={name!r}")
+        listed(keys) + ("" if name is None else f" in collection={name!r}")
         for name, keys in met.items()
     ]
     where = (
         "" if request.collection is None else f" in collection={request.collection!r}"
     )
     return ValueError(
-        f"{request.tool}: no checkpoint{where} has the key {_listed(missing)}. "
+        f"{request.tool}: no checkpoint{where} has the key {listed(missing)}. "
         f"The function met {'; '.join(groups) or 'no checkpoint'}. A program that "
         "was traced before the call, as by eqx.filter_closure_convert, has none in it."
     )

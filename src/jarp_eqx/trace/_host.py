@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, PyTree
 
 from jarp_eqx._core._contexts import Request, checkpoint_mode, is_in
-from jarp_eqx._internals import refused_by
+from jarp_eqx.trace._errors import listed
 from jarp_eqx.trace._values import CheckpointInfo, Replacement, wrap_key
 
 
@@ -23,9 +23,7 @@ class HostCall(NamedTuple):
     slot: int
     answers: bool  # whether `inject` blocks may replace the value
     records: bool  # whether `collect` blocks get it
-    in_condition: bool  # whether it is in the condition of a `while_loop`
     batch: tuple[int, ...] = ()  # the `vmap` axes in front of each array
-    is_rerun: bool = False  # whether a backward pass runs it again
 
 
 class Injector:
@@ -39,8 +37,6 @@ class Injector:
             key: list(map(Replacement, items)) for key, items in values.items()
         }
         self._counts = dict.fromkeys(values, 0)
-        self._replaced_forward: set[Hashable] = set()
-        self._missed_backward: set[Hashable] = set()
         self.error: Exception | None = None
 
     def has_more(self, key: Hashable) -> bool:
@@ -51,38 +47,20 @@ class Injector:
         if error is not None:
             raise error
 
-    def warnings(self) -> Iterator[str]:
-        """Say which values were not used, and which were missing from a gradient."""
-        counts = self._counts
-        if unmatched := [repr(key) for key in counts if not counts[key]]:
-            yield (
+    def require_all_used(self) -> None:
+        """Raise for a key that was never met, or met less often than it has values."""
+        if never_met := [key for key, count in self._counts.items() if count == 0]:
+            raise ValueError(
                 f"inject: no checkpoint in collection {self.request.collection!r} had "
-                f"the key {', '.join(unmatched)}."
+                f"the key {listed(never_met)}. To see the keys that a call meets, run "
+                "it inside trace.collect(...)."
             )
         for key, values in self._values.items():
-            if 0 < counts[key] < len(values):
-                yield (
-                    f"inject: only {counts[key]} of the {len(values)} values for "
-                    f"{key!r} were used. Give one for each time that it is met."
+            if self.has_more(key):
+                raise ValueError(
+                    f"inject: only {self._counts[key]} of the {len(values)} values for "
+                    f"{key!r} were used. Give at most one for each time that it is met."
                 )
-            if key in self._missed_backward:
-                yield (
-                    f"inject: the gradient may ignore the values for {key!r}. Its "
-                    "backward pass ran the checkpoint again, as a diffrax solve does, "
-                    "and none was left. Give one for each value that collect records "
-                    "for the same call. If they were for an earlier call, end the "
-                    "block before the gradient."
-                )
-
-    def note_pass(self, info: CheckpointInfo, is_rerun: bool) -> None:
-        """Before an encounter, note if a rerun will differ from the forward pass."""
-        if not self.request.wants(info.key, info.collection):
-            return
-        if self.has_more(info.key):
-            if not is_rerun:
-                self._replaced_forward.add(info.key)
-        elif is_rerun and info.key in self._replaced_forward:
-            self._missed_backward.add(info.key)
 
     def peek(self, key: Hashable, collection: Hashable) -> Replacement | None:
         """The value that the next encounter of a checkpoint gets, if there is one."""
@@ -108,19 +86,20 @@ class Collector:
     def __init__(self, collection: Hashable) -> None:
         self.collection = collection
         self.values: dict[Hashable, list[PyTree]] = {}
-        self._was_a_key = False
+        self._was_given_a_key = False
         self._pending: list[tuple[CheckpointInfo, PyTree[np.ndarray]]] = []
 
     def see(self, info: CheckpointInfo, arrays: Sequence[ArrayLike]) -> None:
         if is_in(info.collection, self.collection):
             self._pending.append((info, list(map(np.array, arrays))))
         elif self.collection is not None and info.key == self.collection:
-            self._was_a_key = True
+            self._was_given_a_key = True
 
-    def warnings(self) -> Iterator[str]:
-        if self._was_a_key and not self.values:
+    def require_a_collection(self) -> None:
+        """Raise if nothing was recorded because the block was given a key."""
+        if self._was_given_a_key and not self.values:
             name = repr(self.collection)
-            yield (
+            raise ValueError(
                 f"collect({name}) recorded nothing: {name} is the key of a checkpoint, "
                 f"and collect takes a collection. Write collect() and read [{name}] "
                 f"from it, or use trace.capture(f, {name})."
@@ -139,23 +118,6 @@ class Collector:
 _slots: dict[int, list[Collector | Injector]] = {}
 _slots_lock = threading.Lock()
 
-# JAX's refusals of a checkpoint's effects, and what they mean.
-_EXPLANATIONS: dict[str | None, str] = {
-    "devices": (
-        "collect and inject call the host in order, which JAX cannot do from a program "
-        "on several devices. Use trace.capture or trace.patch, which keep shardings."
-    ),
-    "while_loop": (
-        "A batched jax.lax.while_loop cannot call the host from its condition, as a "
-        "checkpoint there does inside collect or inject. Use jarp.while_loop, or move "
-        "the checkpoint into the body."
-    ),
-    "composite": (
-        "A compiled jax.lax.composite cannot call the host, as a checkpoint in it does "
-        "inside collect or inject. Use jarp.composite, or move the checkpoint out."
-    ),
-}
-
 
 @contextlib.contextmanager
 def listening(listener: Collector | Injector) -> Iterator[None]:
@@ -173,10 +135,6 @@ def listening(listener: Collector | Injector) -> Iterator[None]:
     try:
         with checkpoint_mode(outer._replace(slot=slot, injects=injects)):
             yield
-    except Exception as error:
-        if message := _EXPLANATIONS.get(refused_by(error)):
-            raise ValueError(message) from error
-        raise
     finally:
         try:
             jax.effects_barrier()
@@ -198,7 +156,6 @@ def handle_encounter(
     """Handle one encounter of a checkpoint, and give its replacement if it has one."""
     info, replacement = call.info, None
     for injector in injectors(call.slot) if call.answers else ():
-        injector.note_pass(info, call.is_rerun)
         try:
             found = injector.next_for(info, is_used=replacement is None)
         except (TypeError, ValueError) as error:

@@ -23,6 +23,7 @@ from jarp_eqx._internals import (
     current_trace,
     trace_methods,
 )
+from jarp_eqx.trace._errors import out_of_reach
 from jarp_eqx.trace._evaluator import (
     ArraysByKey,
     Visitor,
@@ -32,7 +33,7 @@ from jarp_eqx.trace._evaluator import (
     run_count,
 )
 from jarp_eqx.trace._host import Injector
-from jarp_eqx.trace._values import Mark, out_of_reach
+from jarp_eqx.trace._values import Mark
 
 # Takes a primitive, its operands and its parameters; may bind it, or anything else.
 Handler = Callable[["Interpreter", Primitive, Sequence[Array], Params], PyTree[Array]]
@@ -138,7 +139,7 @@ def _plan_answers(
         key = mark.info.key
         if construct:
             if injector.has_more(key):
-                raise out_of_reach(mark, construct)
+                raise out_of_reach("inject", key, construct)
         elif answer := _next_answer(injector, mark):
             picks[key].append(len(answers[mark]))
             answers[mark].append(answer)
@@ -188,7 +189,7 @@ def injecting_into_program(injector: Injector) -> Iterator[None]:
         return checkpoint_mode(mode._replace(requests=requests))
 
     with (
-        checkpoint_mode(outer._replace(requests=(*outer.requests, request))),
+        checkpoint_mode(outer.with_request(request)),
         interpreting(handle, hidden_in),
     ):
         yield

@@ -19,31 +19,60 @@ from jax.extend.core import Effect, JaxprEqn, Primitive, Var
 from jax.interpreters import ad, batching, mlir, partial_eval
 from jaxtyping import Array
 
-from jarp_eqx._core._contexts import Params, checkpoint_mode
+from jarp_eqx._core._contexts import Params, Tool, checkpoint_mode
 from jarp_eqx._internals import (
     checkpoint_effects,
+    hoisting_from,
     is_hoisting,
-    is_hoisting_from_remat,
     is_in_backward_pass,
+    is_splitting_while_loop,
     transforms_values,
 )
-from jarp_eqx.trace._host import (
-    HostCall,
-    handle_encounter,
-    report_at_once,
-)
-from jarp_eqx.trace._values import (
-    Mark,
+from jarp_eqx.trace._errors import (
+    edit_under_derivative,
+    hoisted_from_scan,
+    in_backward_pass,
+    in_split_loop,
     out_of_reach,
 )
+from jarp_eqx.trace._host import HostCall, handle_encounter, report_at_once
+from jarp_eqx.trace._values import Mark
 
-ORDERED_EFFECT, UNORDERED_EFFECT, NO_BATCHED_BRANCH = checkpoint_effects()
+ORDERED_EFFECT, UNORDERED_EFFECT, NO_BATCHED_PREDICATE = checkpoint_effects()
 
 _Action = Mark | HostCall
 
 
+def _is_mark_of(action: _Action, *tools: Tool) -> bool:
+    return isinstance(action, Mark) and action.request.tool in tools
+
+
+def _is_for_transform(action: _Action) -> bool:
+    return _is_mark_of(action, "capture", "patch", "grad")
+
+
+def _is_for_open_block(action: _Action) -> bool:
+    if isinstance(action, HostCall):
+        return True
+    is_open = action.request in checkpoint_mode.value.requests
+    return is_open and action.request.tool == "inject"
+
+
+def _refuse_split_loop(action: _Action) -> None:
+    if not is_splitting_while_loop() or _is_mark_of(action, "keys"):
+        return
+    if isinstance(action, Mark):
+        raise out_of_reach(action.request.tool, action.info.key, "while")
+    raise in_split_loop(action.info.key)
+
+
+def _refuse_hoisting_from(construct: str, action: _Action) -> None:
+    if hoisting_from() == construct and not _is_mark_of(action, "keys"):
+        raise hoisted_from_scan(action.info.key, construct)
+
+
 class _CheckpointPrimitive(Primitive):
-    """Sees each transform that meets it, also those that take no rule from us."""
+    """Sees each time that JAX runs it, also where JAX asks for none of its rules."""
 
     multiple_results = True
 
@@ -56,42 +85,35 @@ class _CheckpointPrimitive(Primitive):
         /,
     ) -> Sequence[Array]:
         action: _Action = params["action"]
-        answers = isinstance(action, HostCall) and action.answers
-        if answers and transforms_values(trace) and is_in_backward_pass():
-            # A custom rule, such as a solver's, differentiates the forward code again.
-            params = {"action": action._replace(is_rerun=True)}
+        _refuse_split_loop(action)
+        if _is_for_open_block(action) and is_in_backward_pass():
+            raise in_backward_pass(action.info.key)
+        if not transforms_values(trace):  # so it has got past `_partial_eval_rule`
+            _refuse_hoisting_from("a custom derivative", action)
         return super().bind_with_trace(trace, args, avals, params)
 
 
 checkpoint_p = _CheckpointPrimitive("jarp_checkpoint")
 
 
-def _is_for_transform(action: _Action) -> bool:
-    tools = "capture", "patch", "grad"
-    return isinstance(action, Mark) and action.request.tool in tools
-
-
 @checkpoint_p.def_effectful_abstract_eval
 def _types_and_effects(
     *avals: jax.core.ShapedArray, action: _Action
 ) -> tuple[Sequence[jax.core.ShapedArray], set[Effect]]:
+    # With an effect, JAX neither drops a mark as dead code nor repeats it in remat.
+    if _is_mark_of(action, "keys"):
+        return avals, {UNORDERED_EFFECT}
     if isinstance(action, Mark):
-        # With an effect, JAX neither drops a mark as dead code nor repeats it in remat.
-        effect = NO_BATCHED_BRANCH if _is_for_transform(action) else UNORDERED_EFFECT
-        return avals, {effect}
-    effects = {ORDERED_EFFECT}
-    if action.in_condition:
-        # JAX miscounts a batched `while_loop` whose condition has an ordered effect.
-        effects.add(NO_BATCHED_BRANCH)
-    replaced = jax.core.ShapedArray(action.batch, np.dtype(bool))
-    return [replaced, *avals] if action.answers else [], effects
+        return avals, {NO_BATCHED_PREDICATE}
+    is_replaced = jax.core.ShapedArray(action.batch, np.dtype(bool))
+    results = [is_replaced, *avals] if action.answers else []
+    return results, {ORDERED_EFFECT, NO_BATCHED_PREDICATE}
 
 
-def _check_unvisited(mark: Mark) -> None:
-    """`inject` leaves the marks that it has no value for. Any other was missed."""
+def _refuse_missed_mark(mark: Mark) -> None:
+    """`inject` leaves the marks that it has no value for. A transform must not."""
     if _is_for_transform(mark):
-        is_tool_tracing = mark.request in checkpoint_mode.value.requests
-        raise out_of_reach(mark, "fold" if is_tool_tracing else None)
+        raise out_of_reach(mark.request.tool, mark.info.key, None)
 
 
 def _run_on_host(call: HostCall, *arrays: np.ndarray) -> list[np.ndarray]:
@@ -109,7 +131,7 @@ def _run_on_host(call: HostCall, *arrays: np.ndarray) -> list[np.ndarray]:
 @checkpoint_p.def_impl
 def _run_eagerly(*arrays: Array, action: _Action) -> Sequence[Array | np.ndarray]:
     if isinstance(action, Mark):
-        _check_unvisited(action)
+        _refuse_missed_mark(action)
         return arrays
     jax.effects_barrier()  # compiled checkpoints that came first must record first
     results = _run_on_host(action, *map(np.asarray, arrays))
@@ -121,7 +143,7 @@ def _lowering_rule(
     ctx: mlir.LoweringRuleContext, *operands: mlir.Value, action: _Action
 ) -> Sequence[mlir.Value | Sequence[mlir.Value]]:
     if isinstance(action, Mark):
-        _check_unvisited(action)
+        _refuse_missed_mark(action)
         return operands
     results, token, _ = mlir.emit_python_callback(
         ctx,
@@ -140,14 +162,8 @@ def _lowering_rule(
 
 def _refuse_derivative(action: _Action) -> None:
     """A derivative is built before the edit is in place, and so would leave it out."""
-    if isinstance(action, Mark) and (tool := action.request.tool) in ("patch", "grad"):
-        raise RuntimeError(
-            f"{tool} cannot act on checkpoint {action.info.key!r}, since the function "
-            "differentiates through it. Put patch inside the differentiation, as in "
-            "jax.grad(trace.patch(f, edits)) or trace.grad(trace.patch(f, edits)). For "
-            "a gradient at the checkpoint, let the edit add an array, and "
-            "differentiate with respect to that."
-        )
+    if isinstance(action, Mark) and action.request.tool in ("patch", "grad"):
+        raise edit_under_derivative(action.request.tool, action.info.key)
 
 
 def _jvp_rule(
@@ -193,31 +209,41 @@ _PartialEvaluation = Any  # JAX does not export the class of that trace
 
 
 def _partial_eval_rule(
-    trace: _PartialEvaluation, *arrays: Array, **params: object
+    trace: _PartialEvaluation, *arrays: Array, action: _Action
 ) -> Sequence[Array]:
     """Stop JAX from running a checkpoint once, before a `scan`, and not at each step.
 
-    JAX hoists what partial evaluation finds to be known, effects or not.
+    JAX hoists what partial evaluation finds to be known, so we make it unknown.
     """
     if is_hoisting():
-        arrays = tuple(map(trace.instantiate_const, map(trace.to_jaxpr_tracer, arrays)))
-    return trace.default_process_primitive(checkpoint_p, arrays, params)
+        tracers = list(map(trace.to_jaxpr_tracer, arrays))
+        if all(tracer.is_known() for tracer in tracers):
+            # JAX drops the unknown half of a `cond` if all its results are known.
+            _refuse_hoisting_from("a `cond`", action)
+        arrays = tuple(map(trace.instantiate_const, tracers))
+    return trace.default_process_primitive(checkpoint_p, arrays, {"action": action})
 
 
 def _remat_rule(
-    _: object, unknown: Sequence[bool], staged: Sequence[bool], equation: JaxprEqn
+    _: object,
+    is_unknown: Sequence[bool],
+    is_staged: Sequence[bool],
+    equation: JaxprEqn,
 ) -> tuple[JaxprEqn | None, JaxprEqn | None, list[bool], list[bool], list[Var]]:
-    flags = [any(unknown)] * len(equation.outvars)
-    if any(unknown):
-        pairs = zip(equation.invars, staged, strict=True)
-        saved = [x for x, has in pairs if isinstance(x, Var) and not has]
+    """Put the equation in one pass of remat, as JAX does for any that has an effect.
+
+    Returns:
+        The equation for the forward pass and the one for the backward pass, whether
+            each result is unknown and whether it is staged, and the operands to save.
+    """
+    action: _Action = equation.params["action"]
+    _refuse_split_loop(action)
+    flags = [any(is_unknown)] * len(equation.outvars)
+    if any(is_unknown):
+        pairs = zip(equation.invars, is_staged, strict=True)
+        saved = [x for x, staged in pairs if isinstance(x, Var) and not staged]
         return None, equation, flags, flags, saved
-    if is_hoisting_from_remat():  # which would drop it, if it stayed
-        raise RuntimeError(
-            f"Checkpoint {equation.params['action'].info} is the same at each step "
-            "of a scan and is inside jax.checkpoint, so under differentiation JAX "
-            "would run it only once. Move it out of the scan or of jax.checkpoint."
-        )
+    _refuse_hoisting_from("jax.checkpoint", action)
     return equation, None, flags, flags, []
 
 

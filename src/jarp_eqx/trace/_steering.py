@@ -14,7 +14,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params, primit
 from jaxtyping import Array, PyTree
 
 from jarp_eqx._core._arrays import is_deleted, is_numeric
-from jarp_eqx._core._contexts import Params, overrides
+from jarp_eqx._core._contexts import Mode, Params, checkpoint_mode, overrides
 from jarp_eqx._core._metadata import fingerprint, is_hashable
 from jarp_eqx._core._skeleton import split
 from jarp_eqx._internals import donates, is_tracing, scope_names
@@ -45,8 +45,11 @@ def fold() -> Iterator[None]:
     if not is_tracing():
         yield
         return
+    mode = checkpoint_mode.value
+    if mode != Mode():  # in the cache key, so that a jitted function notices as well
+        mode = mode._replace(in_fold=True)
     try:
-        with jax.core.eval_context():
+        with jax.core.eval_context(), checkpoint_mode(mode):
             yield
     except jax.errors.UnexpectedTracerError as error:  # JAX takes it for a leak
         raise jax.errors.JAXTypeError(

@@ -26,7 +26,6 @@ from jarp_eqx._core._contexts import Request
 from jarp_eqx._core._diff import Difference, differences, first_difference
 from jarp_eqx._core._paths import leaf_paths, shown
 from jarp_eqx._core._skeleton import Skeleton, partition
-from jarp_eqx._internals import construct_text
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -54,29 +53,6 @@ class Mark(NamedTuple):
 
     def __repr__(self) -> str:
         return f"{self.request.tool} {self.info}"
-
-
-def out_of_reach(mark: Mark, construct: str | None) -> RuntimeError:
-    """The error for a mark in a construct whose runs the evaluator cannot count."""
-    unknown = "an operation that hides its program"
-    place = unknown if construct is None else construct_text(construct)
-    key, tool = mark.info.key, mark.request.tool
-    if tool == "inject":
-        return RuntimeError(
-            "inject inside a traced function cannot count the runs of checkpoint "
-            f"{key!r}, which is inside {place}. Put the block outside every "
-            "transform, or inside that function."
-        )
-    return RuntimeError(
-        f"{tool} cannot reach checkpoint {key!r}, which is inside {place}. "
-        f"{REACH_ADVICE}"
-    )
-
-
-REACH_ADVICE = (
-    "Move the checkpoint out of it, apply the transform to the function inside it, "
-    "or use the blocks trace.collect and trace.inject."
-)
 
 
 def unwrap_key(array: Array) -> Array:
