@@ -246,6 +246,12 @@ class TestOverride:
             with trace.override("test.square", Offset(jnp.array(value))):
                 assert f(3.0) == 3 + value
 
+    def test_a_new_function_at_a_dead_ones_address_is_another_replacement(self):
+        f = jax.jit(lambda x: square(x))
+        for n in range(8):
+            with trace.override("test.square", lambda x, n=n: x + n):
+                assert f(0) == n
+
     def test_an_eager_call_reaches_the_replacement_as_it_was_written(self):
         seen = []
         with trace.override("test.square", lambda *, x: seen.append(x)):

@@ -4,16 +4,17 @@ import dataclasses
 import enum
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, ParamSpec, TypeVar, overload
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
 from jarp_eqx._core._contexts import overrides
 from jarp_eqx._core._paths import never, parts
 from jarp_eqx._core._skeleton import split
+from jarp_eqx._internals import jit_is_disabled
 from jarp_eqx._text import short
 from jarp_eqx._transforms._errors import (
     by_name,
@@ -21,7 +22,6 @@ from jarp_eqx._transforms._errors import (
     keyword_slots,
     signature_parameters,
 )
-from jarp_eqx._transforms._program import Call, Output, Result
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -29,17 +29,22 @@ _R = TypeVar("_R")
 
 @dataclasses.dataclass(unsafe_hash=True)
 class Override:
-    """An active `override`. Equal ones share JAX's programs, so `token` says which."""
+    """An open `trace.override` block. It is part of JAX's cache keys.
+
+    Attributes:
+        name: The composite that it replaces.
+        token: Stands for `fn` in those keys, without keeping it alive.
+        fn: The replacement, until the block closes.
+    """
 
     name: str
-    token: object
+    token: Hashable
     fn: Any = dataclasses.field(compare=False)
 
 
 def check_name(name: object) -> None:
-    if not isinstance(name, str) or not re.fullmatch(
-        r"[A-Za-z]\w*(\.\w+)+", name, re.A
-    ):
+    dotted = r"[A-Za-z]\w*(\.\w+)+"
+    if not isinstance(name, str) or not re.fullmatch(dotted, name, re.ASCII):
         raise ValueError(
             f"A composite's name needs a dotted namespace, such as 'mylib.softmax', "
             f"of ASCII letters, digits and underscores, a letter first; got {name!r}."
@@ -61,35 +66,23 @@ def _attribute(value: object) -> object:
     return getattr(value, "__name__", None) or short(value)
 
 
-def _attributes(call: Call) -> dict[str, object]:
-    fn, args, kwargs = call
+def _attributes(
+    fn: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+) -> dict[str, object]:
+    """The metadata of a call by path, defaults included."""
     defaults = {
         p.name: p.default for p in signature_parameters(fn) if p.default is not p.empty
     }
-    found = {}
+    attributes = {}
     for name, argument in (defaults | by_name(fn, args, kwargs)).items():
         if isinstance(argument, tuple | list) and not split(argument)[0]:
-            found[name] = _attribute(argument)
+            attributes[name] = _attribute(argument)  # one attribute, such as `axes`
             continue
         for part in parts(argument, name, opens=never, as_written=True):
             is_array = part.is_leaf and eqx.is_array(part.value)
             if not (part.is_node or is_array or part.value is None):
-                found[part.path] = _attribute(part.value)
-    return found
-
-
-def _composite(call: Call, name: str, version: int) -> PyTree:
-    from jarp_eqx._transforms._composite_primitive import bind
-
-    arrays, skeleton = split(call[1:])
-
-    def body(*arrays: Array) -> Output:
-        args, kwargs = skeleton.fill(arrays)
-        results, rest = split(call[0](*args, **kwargs))
-        return results, Result(rest, skeleton.metadata)
-
-    results, result = bind(body, arrays, name, version, _attributes(call))
-    return result.fill(results, skeleton.metadata)
+                attributes[part.path] = _attribute(part.value)
+    return attributes
 
 
 @overload
@@ -141,6 +134,12 @@ def composite(
                 # Inside the replacement, the name means what it did before the block.
                 with overrides(active[:index] + active[index + 1 :]):
                     return active[index].fn(*args, **kwargs)
-        return _composite((fn, by_position(slots, args, kwargs), kwargs), name, version)
+        if jit_is_disabled():
+            return fn(*args, **kwargs)
+
+        from jarp_eqx._transforms._composite_primitive import bind  # on first use
+
+        args = by_position(slots, args, kwargs)  # the order of the operands
+        return bind(fn, args, kwargs, name, version, _attributes(fn, args, kwargs))
 
     return functools.update_wrapper(call, fn, updated=())

@@ -4,19 +4,17 @@
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.core
 from jax.extend import core
 from jax.interpreters import ad, mlir
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from jarp_eqx._core._metadata import Box
-from jarp_eqx._internals import jit_is_disabled, transforms_values
-from jarp_eqx._transforms._errors import trace_apart
-
-_T = TypeVar("_T")
+from jarp_eqx._core._skeleton import split
+from jarp_eqx._internals import transforms_values
 
 
 def _evaluate(*operands: Array, body: core.Jaxpr, **_: object) -> Sequence[Array]:
@@ -61,6 +59,7 @@ def _lower(
 def _transpose(
     cotangents: Sequence[Array], *operands: Any, body: core.Jaxpr, **_: object
 ) -> list[Array | None]:
+    # `jax.linear_transpose` asks for this rule, and binds nothing that could dissolve.
     linear = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
 
     def linear_part(values: dict[int, Array]) -> list[Array]:
@@ -76,33 +75,53 @@ mlir.register_lowering(composite_p, mlir.lower_fun(_lower, multiple_results=True
 ad.primitive_transposes[composite_p] = _transpose
 
 
+def _with_tracers_as_operands(
+    program: core.Jaxpr, arrays: Sequence[Array]
+) -> tuple[core.Jaxpr, list[Array]]:
+    """Make the tracers that a program closes over its last operands.
+
+    A tracer inside a parameter of an equation would be hidden from its transform.
+    """
+    consts = list(program.consts)
+    tracers = {i: x for i, x in enumerate(consts) if isinstance(x, jax.core.Tracer)}
+    if not tracers:
+        return program, list(arrays)
+
+    def run(arrays: Sequence[Array], tracers: dict[int, Array]) -> list[Array]:
+        filled = [tracers.get(i, x) for i, x in enumerate(consts)]
+        return jax.core.eval_jaxpr(program.jaxpr, filled, *arrays)
+
+    return jax.make_jaxpr(run)(arrays, tracers), [*arrays, *tracers.values()]
+
+
 def bind(
-    fn: Callable[..., tuple[list[Array], _T]],
-    arrays: Sequence[Array],
+    fn: Callable[..., PyTree],
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
     name: str,
     version: int,
     attributes: dict[str, object],
-) -> tuple[Sequence[Array], _T]:
-    """Call `fn`, which returns its arrays and a leafless rest, as one operation."""
-    if jit_is_disabled():
-        return fn(*arrays)
-    traced, rest = trace_apart(fn, arrays)
-    if traced.effects:  # a compiler that replaced the operation would drop them
-        return _evaluate(*arrays, body=traced), rest
-    consts = list(traced.consts)
-    captured = {i: x for i, x in enumerate(consts) if isinstance(x, jax.core.Tracer)}
+) -> PyTree:
+    """Call `fn` on mixed trees, as one operation on their arrays."""
+    arrays, arguments = split((args, kwargs))
+    result_skeletons = []
 
-    def with_captured(arrays: Sequence[Array], values: dict[int, Array]) -> list[Array]:
-        filled = [values.get(i, x) for i, x in enumerate(consts)]
-        return jax.core.eval_jaxpr(traced.jaxpr, filled, *arrays)
+    def body(*arrays: Array) -> list[Array]:
+        args, kwargs = arguments.fill(arrays)
+        results, skeleton = split(fn(*args, **kwargs))
+        result_skeletons.append(skeleton)
+        return results
 
-    body = jax.make_jaxpr(with_captured)(arrays, captured) if captured else traced
-    results = composite_p.bind(
-        *arrays,
-        *captured.values(),
-        body=body,
-        name=name,
-        version=version,
-        attributes=Box(tuple(attributes.items())),
-    )
-    return results, rest
+    program: Any = jax.make_jaxpr(body)(*arrays)  # a class of its own in JAX 0.10
+    if program.effects:  # a compiler that replaced the operation would drop them
+        results = _evaluate(*arrays, body=program)
+    else:
+        program, operands = _with_tracers_as_operands(program, arrays)
+        results = composite_p.bind(
+            *operands,
+            body=program,
+            name=name,
+            version=version,
+            attributes=Box(tuple(attributes.items())),  # parameters must be hashable
+        )
+    return result_skeletons.pop().fill(results)

@@ -1,9 +1,11 @@
 """The blocks that steer a trace: `fold`, `memoize`, `tag` and `override`."""
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import re
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -15,12 +17,11 @@ from jaxtyping import Array, PyTree
 
 from jarp_eqx._core._arrays import is_deleted, is_numeric
 from jarp_eqx._core._contexts import Mode, Params, checkpoint_mode, overrides
-from jarp_eqx._core._metadata import fingerprint, is_hashable
-from jarp_eqx._core._skeleton import split
+from jarp_eqx._core._metadata import fingerprint, is_hashable, is_trackable
+from jarp_eqx._core._skeleton import anchors, split
 from jarp_eqx._internals import donates, is_tracing, scope_names
 from jarp_eqx._text import array_type, described, short
 from jarp_eqx._transforms._composite import Override, check_name
-from jarp_eqx._transforms._program import find_program
 from jarp_eqx.trace._blocks import block
 
 
@@ -202,8 +203,28 @@ def tagged(
 
 def _digest(array: jax.Array) -> Hashable:
     if isinstance(array, jax.core.Tracer) or not is_numeric(array.dtype):
-        return object()
+        return object()  # equal to nothing else
     return array_type(array), hashlib.sha256(np.asarray(array).tobytes()).digest()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Token:
+    """Equal for the same replacement, so that JAX reuses what it compiled for it."""
+
+    key: Hashable
+    # The arrays of a module are built into the programs, so their contents count.
+    digests: tuple[Hashable, ...]
+    # `key` contains id()s, which a new object may take over. A dead reference is equal
+    # to no other, so such a token does not match.
+    anchors: tuple[weakref.ref[object], ...] = dataclasses.field(hash=False)
+
+
+def _token(fn: Callable[..., object]) -> Hashable:
+    arrays, skeleton = split(fn)
+    if not is_trackable(skeleton.metadata):
+        return object()  # a change to it could not be noticed
+    references = [weakref.ref(a) for leaf in skeleton.metadata for a in anchors(leaf)]
+    return _Token(skeleton.key(), tuple(map(_digest, arrays)), tuple(references))
 
 
 @block
@@ -225,12 +246,7 @@ def override(name: str, fn: Callable[..., Any]) -> Iterator[None]:
     check_name(name)
     if not callable(fn):
         raise TypeError(f"override takes a function, got {described(fn)}.")
-    arrays, skeleton = split(fn)
-    # The arrays of a module are built into the programs, so their contents count.
-    contents = tuple(map(_digest, arrays))
-    # The same function gets the same token, and so the programs compiled for it before.
-    token = find_program(skeleton, (override, contents), object).compiled
-    replacement = Override(name, token, fn)
+    replacement = Override(name, _token(fn), fn)
     try:
         with overrides((*overrides.value, replacement)):
             yield
