@@ -1,3 +1,4 @@
+import copy
 import enum
 import re
 
@@ -47,6 +48,27 @@ def test_mixed_trees_in_and_out():
     for text in ['layer.name = "layer"', 'layer.activation = "relu"', 'mode = "FAST"']:
         assert text in marker
     assert "skip" not in marker
+
+
+@pytest.mark.parametrize(
+    "hidden",
+    [
+        jarp.static(repr=False),
+        eqx.field(repr=False),
+        eqx.field(repr=False, static=True),
+    ],
+)
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: (x,), lambda x: [x, X]])
+def test_a_hidden_field_is_no_attribute(hidden, wrap):
+    class Client(jarp.Module):
+        host: str = jarp.static()
+        token: str = copy.copy(hidden)
+
+    op = jarp.composite(lambda client, x: -x, name="test.hidden")
+    traced = jax.jit(lambda x: op(wrap(Client("here", "s3cret")), x)).trace(X)
+    for text in (str(traced.jaxpr), traced.lower().as_text()):
+        assert "here" in text
+        assert "s3cret" not in text
 
 
 def scan_over(f):

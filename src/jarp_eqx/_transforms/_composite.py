@@ -80,7 +80,8 @@ def _attributes(
             continue
         for part in parts(argument, name, opens=never, as_written=True):
             is_array = part.is_leaf and eqx.is_array(part.value)
-            if not (part.is_node or is_array or part.value is None):
+            is_metadata = not (part.is_node or is_array)
+            if is_metadata and part.value is not None and not part.is_hidden:
                 attributes[part.path] = _attribute(part.value)
     return attributes
 
@@ -99,9 +100,9 @@ def composite(
     """Mark a function as one named operation that a compiler may recognise.
 
     It lowers to a `stablehlo.composite` whose operands are the arrays in the
-    arguments, and whose attributes are their metadata. Under `grad`, `jvp` and
-    `vmap` the function's own operations take its place. `checkify` does not look
-    inside it.
+    arguments, and whose attributes are their metadata, but for `None` and fields with
+    `repr=False`. Under `grad`, `jvp` and `vmap` the function's own operations take its
+    place. `checkify` does not look inside it.
 
     Args:
         fn: What the operation means. Leave it out to get a decorator.
