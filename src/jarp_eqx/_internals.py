@@ -419,6 +419,12 @@ def is_splitting_while_loop() -> bool:
     return any(name.startswith("_while_partial_eval") for name in _running_functions())
 
 
+def custom_rule_depth() -> int:
+    """How many calls of functions with a custom rule the running code is inside."""
+    call = re.compile(r"custom_(jvp|vjp|vmap)\w*\.__call__")
+    return len(list(filter(call.fullmatch, _running_functions())))
+
+
 def is_in_backward_pass() -> bool:
     """Whether JAX is running the backward half of a gradient, custom rules included."""
     return any(name.startswith("backward_pass") for name in _running_functions())

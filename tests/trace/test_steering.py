@@ -252,6 +252,39 @@ class TestOverride:
             with trace.override("test.square", lambda x, n=n: x + n):
                 assert f(0) == n
 
+    @staticmethod
+    def with_custom_rule(kind, f):
+        if kind == "vjp":
+            custom = jax.custom_vjp(f)
+            custom.defvjp(lambda x: (f(x), None), lambda _, cotangent: (cotangent,))
+        else:
+            custom = jax.custom_jvp(f)
+            custom.defjvp(lambda primals, tangents: (f(*primals), *tangents))
+        return custom
+
+    @pytest.mark.parametrize("kind", ["vjp", "jvp"])
+    @pytest.mark.parametrize("jit", [lambda f: f, jax.jit])
+    def test_inside_a_trace_it_refuses_a_function_with_a_custom_rule(self, kind, jit):
+        custom = jit(self.with_custom_rule(kind, lambda x: square(x)))
+
+        def f(x):
+            with trace.override("test.square", negated):
+                return custom(x)
+
+        with trace.override("test.square", negated):
+            assert jax.value_and_grad(jax.jit(custom))(3.0) == (-9, 1)
+        with pytest.raises(RuntimeError, match="outside every transform, or inside"):
+            jax.value_and_grad(jax.jit(f))(3.0)
+
+    def test_inside_a_trace_it_works_beside_and_inside_such_a_function(self):
+        def f(x):
+            with trace.override("test.square", lambda x: jax.nn.relu(5 * x)):
+                return jax.nn.relu(square(x))
+
+        assert jax.value_and_grad(jax.jit(f))(2.0) == (10, 5)
+        custom = self.with_custom_rule("vjp", f)
+        assert jax.value_and_grad(jax.jit(custom))(2.0) == (10, 1)
+
     def test_an_eager_call_reaches_the_replacement_as_it_was_written(self):
         seen = []
         with trace.override("test.square", lambda *, x: seen.append(x)):

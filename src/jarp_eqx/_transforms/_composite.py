@@ -14,7 +14,7 @@ from jaxtyping import PyTree
 from jarp_eqx._core._contexts import overrides
 from jarp_eqx._core._paths import never, parts
 from jarp_eqx._core._skeleton import split
-from jarp_eqx._internals import jit_is_disabled
+from jarp_eqx._internals import custom_rule_depth, jit_is_disabled
 from jarp_eqx._text import short
 from jarp_eqx._transforms._errors import (
     by_name,
@@ -35,11 +35,24 @@ class Override:
         name: The composite that it replaces.
         token: Stands for `fn` in those keys, without keeping it alive.
         fn: The replacement, until the block closes.
+        depth: If the block is inside a traced function, its `custom_rule_depth`.
     """
 
     name: str
     token: Hashable
     fn: Any = dataclasses.field(compare=False)
+    depth: int | None
+
+    def refuse_custom_rule(self) -> None:
+        """JAX traces a custom rule when a transform needs it, after such a block."""
+        if self.depth is not None and custom_rule_depth() > self.depth:
+            raise RuntimeError(
+                f"override of {self.name!r} is inside a traced function, and the "
+                "composite is inside a function with a custom rule, such as "
+                "custom_vjp. JAX may trace that rule after the block has closed. Put "
+                "the block outside every transform, or inside that function and its "
+                "rules."
+            )
 
 
 def check_name(name: object) -> None:
@@ -132,6 +145,7 @@ def composite(
         active = overrides.value
         for index in reversed(range(len(active))):
             if active[index].name == name:
+                active[index].refuse_custom_rule()
                 # Inside the replacement, the name means what it did before the block.
                 with overrides(active[:index] + active[index + 1 :]):
                     return active[index].fn(*args, **kwargs)

@@ -19,7 +19,7 @@ from jarp_eqx._core._arrays import is_deleted, is_numeric
 from jarp_eqx._core._contexts import Mode, Params, checkpoint_mode, overrides
 from jarp_eqx._core._metadata import fingerprint, is_hashable, is_trackable
 from jarp_eqx._core._skeleton import anchors, split
-from jarp_eqx._internals import donates, is_tracing, scope_names
+from jarp_eqx._internals import custom_rule_depth, donates, is_tracing, scope_names
 from jarp_eqx._text import array_type, described, short
 from jarp_eqx._transforms._composite import Override, check_name
 from jarp_eqx.trace._blocks import block
@@ -234,6 +234,10 @@ def override(name: str, fn: Callable[..., Any]) -> Iterator[None]:
     This reaches functions that are already compiled. Inside `fn`, the composite
     means what it did before the block.
 
+    Raises:
+        RuntimeError: If the block is inside a traced function, and the composite is
+            called inside a function with a custom derivative.
+
     Examples:
         >>> square = jarp.composite(jnp.square, name="demo.square")
         >>> f = jax.jit(lambda x: square(x) + 1)
@@ -246,7 +250,8 @@ def override(name: str, fn: Callable[..., Any]) -> Iterator[None]:
     check_name(name)
     if not callable(fn):
         raise TypeError(f"override takes a function, got {described(fn)}.")
-    replacement = Override(name, _token(fn), fn)
+    depth = custom_rule_depth() if is_tracing() else None
+    replacement = Override(name, _token(fn), fn, depth)
     try:
         with overrides((*overrides.value, replacement)):
             yield
