@@ -33,9 +33,13 @@ class _Short(reprlib.Repr):
         if inspect.isroutine(x) or (callable(x) and hasattr(x, "__wrapped__")):
             return f"<function {getattr(x, '__name__', '?').strip('<>')}>"
         if dataclasses.is_dataclass(x):
-            shown = [f.name for f in dataclasses.fields(x) if f.repr and level > 0]
-            inside = (f"{n}={self.repr1(getattr(x, n, ...), level - 1)}" for n in shown)
-            return f"{type(x).__name__}({', '.join(inside)})"
+            fields = dataclasses.fields(x) if level > 0 else ()
+            shown = (
+                f"{field.name}={self.repr1(getattr(x, field.name, ...), level - 1)}"
+                for field in fields
+                if field.repr
+            )
+            return f"{type(x).__name__}({', '.join(shown)})"
         return super().repr1(x, level)
 
 
@@ -48,6 +52,10 @@ _short.maxstring = _short.maxother = _WIDTH
 def short(value: object) -> str:
     text = " ".join(_short.repr(value).splitlines())
     return text if len(text) <= _WIDTH else text[: _WIDTH - 3] + "..."
+
+
+# What tables and errors show for the value of a `repr=False` field.
+HIDDEN = "<hidden>"
 
 
 def number(value: object) -> str:
@@ -79,7 +87,7 @@ def _one_line(text: str) -> str:
 
 
 class Cell(NamedTuple):
-    """What a table shows, where `to_dict` is to give something else."""
+    """An entry of a table: the text that is shown, and the value for `to_dict`."""
 
     text: str
     value: object
@@ -136,19 +144,18 @@ class Table:
         return list(filter(None, lines))
 
     def _sides(self) -> list[str]:
-        return ["left"] * (len(self.header) - self.num_numeric) + [
-            "right"
-        ] * self.num_numeric
+        num_text = len(self.header) - self.num_numeric
+        return ["left"] * num_text + ["right"] * self.num_numeric
 
     def __repr__(self) -> str:
-        lines = [list(map(_one_line, row)) for row in (self.header, *self.rows)]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        pads = [str.ljust if side == "left" else str.rjust for side in self._sides()]
-        text = [
-            "  ".join(pad(c, w) for pad, c, w in zip(pads, line, widths, strict=True))
-            for line in lines
-        ]
-        return "\n".join([*map(str.rstrip, text), *self._footer()])
+        rows = [list(map(_one_line, row)) for row in (self.header, *self.rows)]
+        columns = []
+        for cells, side in zip(zip(*rows, strict=True), self._sides(), strict=True):
+            pad = str.ljust if side == "left" else str.rjust
+            width = max(map(len, cells))
+            columns.append([pad(cell, width) for cell in cells])
+        lines = ["  ".join(row).rstrip() for row in zip(*columns, strict=True)]
+        return "\n".join([*lines, *self._footer()])
 
     def _repr_html_(self) -> str:
         def row(tag: str, cells: Sequence[str], style: str = "") -> str:

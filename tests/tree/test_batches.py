@@ -176,3 +176,11 @@ def test_dict_order_is_kept_and_numpy_integers_are_not_wrapped():
     assert list(where(True, tree, tree)) == ["z", "a"]
     with pytest.raises(ValueError, match=r"At z: .*does not fit int32"):
         where(True, tree | {"z": np.array(2**40)}, tree)
+
+
+def test_select_chooses_between_the_members_of_a_square_batch():
+    a, b, c = ({"x": jnp.full((2, 2), value)} for value in (1.0, 2.0, 3.0))
+    first, both = jnp.array([True, False]), jnp.array([True, True])
+    chosen = jarp.tree.select([first, both], [a, b], c, axis=0)
+    assert chosen["x"].tolist() == [[1, 1], [2, 2]]
+    assert_same(chosen, jarp.tree.where(first, a, b, axis=0))

@@ -227,6 +227,12 @@ def is_key(array: PyTree) -> bool:
     return is_shaped(array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
+def is_sparse(node: object) -> bool:
+    """Whether this is one of JAX's sparse matrices, whose values are its `data`."""
+    # By name, since importing `jax.experimental.sparse` is slow.
+    return any(base.__name__ == "JAXSparse" for base in type(node).__mro__)
+
+
 def is_number_list(value: object) -> bool:
     """Whether `value` is a list, nested or not, of scalars that live on the host."""
     return isinstance(value, list) and all(

@@ -8,34 +8,43 @@ from jaxtyping import PyTree
 
 from jarp_eqx._core._arrays import abstract, flatten, is_shaped
 from jarp_eqx._core._metadata import fingerprint, has_parts, named_parts, same
-from jarp_eqx._core._paths import StaticValue, child_path, children, shown, unwrap
+from jarp_eqx._core._paths import (
+    StaticValue,
+    child_path,
+    children,
+    hidden_fields,
+    shown,
+    unwrap,
+)
 from jarp_eqx._core._skeleton import ARRAY_TYPES, Skeleton, node_key, roles_of
 from jarp_eqx._text import short
 
-_DEFINED_AGAIN = (
-    "; the class {} was defined again, as when a notebook cell is run twice, so "
-    "build the older object anew"
-)
-
 
 class Difference(NamedTuple):
-    """One place where two trees differ. As text, it is the core of many errors."""
+    """One place where two trees differ. As text, it is the core of many errors.
+
+    Attributes:
+        hidden_in: The path of the `repr=False` field that holds the place, if any. The
+            text then shows no value, and no key inside that field.
+    """
 
     path: str
     kind: Literal["structure", "shape", "dtype", "weak type", "metadata"]
     left: object
     right: object
+    hidden_in: str | None = None
 
     def __str__(self) -> str:
-        if self.kind in ("structure", "metadata"):
-            sides = map(_outline, (self.left, self.right))
-        else:
-            sides = map(str, (self.left, self.right))
-        left, right = sides
+        if self.hidden_in is not None:
+            return f"{self.hidden_in}: {self.kind} differs, in a hidden field"
+        write = _outline if differs_in_form(self) else str
+        left, right = write(self.left), write(self.right)
         text = f"{shown(self.path)}: {self.kind} differs, {left} vs {right}"
-        kinds = [x if isinstance(x, type) else type(x) for x in (self.left, self.right)]
-        if kinds[0] is not kinds[1] and _full_name(kinds[0]) == _full_name(kinds[1]):
-            return text + _DEFINED_AGAIN.format(kinds[0].__name__)
+        if name := _class_defined_again(self.left, self.right):
+            return (
+                f"{text}; the class {name} was defined again, as when a notebook cell "
+                "is run twice, so build the older object anew"
+            )
         if left != right:
             return text
         if callable(self.right) or type(self.right).__eq__ is object.__eq__:
@@ -46,8 +55,11 @@ class Difference(NamedTuple):
         return f"{text}, in a part that is not shown"
 
 
-def _full_name(cls: type) -> tuple[str, str]:
-    return cls.__module__, cls.__qualname__
+def _class_defined_again(*values: object) -> str | None:
+    """The name of the two values' classes, if only their identity differs."""
+    a, b = (x if isinstance(x, type) else type(x) for x in values)
+    is_namesake = (a.__module__, a.__qualname__) == (b.__module__, b.__qualname__)
+    return a.__name__ if is_namesake and a is not b else None
 
 
 def _outline(node: PyTree) -> str:
@@ -71,50 +83,56 @@ def _same_layout(
     )
 
 
-def _metadata_differences(path: str, a: PyTree, b: PyTree) -> Iterator[Difference]:
-    inside = []
-    if type(a) is type(b) and has_parts(type(a)):
-        in_a, in_b = named_parts(a), named_parts(b)
-        if same(list(in_a), list(in_b)):
-            inside = [k for k in in_a if k in in_b and not same(in_a[k], in_b[k])]
-        for key in inside:
-            yield from _metadata_differences(
-                child_path(path, key), in_a[key], in_b[key]
-            )
-    if not inside:
-        yield Difference(path, "metadata", a, b)
+def _metadata_parts(a: object, b: object) -> list[tuple[Hashable, object, object]]:
+    """The parts in which two metadata values differ, if they have the same layout."""
+    if type(a) is not type(b) or not has_parts(type(a)):
+        return []
+    in_a, in_b = named_parts(a), named_parts(b)
+    if not same(list(in_a), list(in_b)):
+        return []
+    pairs = zip(in_a.items(), in_b.values(), strict=True)
+    return [(key, x, y) for (key, x), y in pairs if not same(x, y)]
 
 
-def _leaf_differences(path: str, a: PyTree, b: PyTree) -> Iterator[Difference]:
+def _compare(
+    a: PyTree, b: PyTree
+) -> tuple[list[tuple[Any, object, object]], list[tuple[Hashable, object, object]]]:
+    """Compare one level: give the differences there, and the parts to look into."""
+    in_a, in_b = children(a), children(b)
+    if in_a is not None and in_b is not None and type(a) is type(b):
+        shared = [(key, in_a[key], in_b[key]) for key in in_a if key in in_b]
+        return [] if _same_layout(a, b, in_a, in_b) else [("structure", a, b)], shared
     if is_shaped(a) and is_shaped(b):
         a, b = abstract(a), abstract(b)
-        if a.shape != b.shape:
-            yield Difference(path, "shape", a.shape, b.shape)
-        if a.dtype != b.dtype:
-            yield Difference(path, "dtype", a.dtype, b.dtype)
-        if a.weak_type != b.weak_type:
-            yield Difference(path, "weak type", a.weak_type, b.weak_type)
-    elif not same(unwrap(a), unwrap(b)):
-        yield from _metadata_differences(path, unwrap(a), unwrap(b))
-    elif isinstance(a, StaticValue) != isinstance(b, StaticValue):
-        yield Difference(path, "structure", unwrap(a), unwrap(b))
+        traits = [
+            ("shape", a.shape, b.shape),
+            ("dtype", a.dtype, b.dtype),
+            ("weak type", a.weak_type, b.weak_type),
+        ]
+        return [(kind, x, y) for kind, x, y in traits if x != y], []
+    roles_differ = isinstance(a, StaticValue) != isinstance(b, StaticValue)
+    a, b = unwrap(a), unwrap(b)
+    if in_a is not None or in_b is not None:
+        return [("structure", a, b)], []
+    if same(a, b):
+        return [("structure", a, b)] if roles_differ else [], []
+    inside = [(k, StaticValue(x), StaticValue(y)) for k, x, y in _metadata_parts(a, b)]
+    return [] if inside else [("metadata", a, b)], inside
 
 
 def differences(a: PyTree, b: PyTree) -> Iterator[Difference]:
     flatten((a, b))  # refuses a cycle
-    pending = [("", a, b)]
+    pending: list[tuple[str, str | None, PyTree, PyTree]] = [("", None, a, b)]
     while pending:
-        path, a, b = pending.pop()
-        in_a, in_b = children(a), children(b)
-        if in_a is None and in_b is None:
-            yield from _leaf_differences(path, a, b)
-        elif in_a is None or in_b is None or type(a) is not type(b):
-            yield Difference(path, "structure", unwrap(a), unwrap(b))
-        else:
-            if not _same_layout(a, b, in_a, in_b):
-                yield Difference(path, "structure", a, b)
-            shared = [key for key in reversed(in_a) if key in in_b]
-            pending += [(child_path(path, key), in_a[key], in_b[key]) for key in shared]
+        path, hidden_in, a, b = pending.pop()
+        here, inside = _compare(a, b)
+        for kind, left, right in here:
+            yield Difference(path, kind, left, right, hidden_in)
+        hidden = hidden_fields(type(unwrap(a)))
+        for key, in_a, in_b in reversed(inside):
+            inner = child_path(path, key)
+            hides = hidden_in or (inner if key in hidden else None)
+            pending.append((inner, hides, in_a, in_b))
 
 
 def match(
@@ -124,12 +142,17 @@ def match(
     *,
     allows_none: bool = False,
 ) -> tuple[list[Any], list[int]] | None:
-    """The one rule for whether a tree has the form of a skeleton.
+    """Check whether a tree has the form of a skeleton.
+
+    Args:
+        skeleton: The form that is expected.
+        tree: Any PyTree.
+        stands_for_array: Whether a leaf that is no array may take the place of one.
+        allows_none: Whether `None` is a leaf that fits anywhere.
 
     Returns:
-        `None` if the nodes differ. Otherwise the leaves, and the positions of those
-            that are other metadata, or that cannot stand for an array. With
-            `allows_none`, `None` is a leaf that fits anywhere.
+        `None` if the nodes differ. Otherwise the leaves, and the positions of the
+            leaves that do not fit.
     """
     leaves, treedef = flatten(tree)
     if treedef != skeleton.treedef:

@@ -1,7 +1,8 @@
 """The one meaning of "same metadata": same type and same value, all the way down.
 
 It may tell apart more than a value's own `==` and `hash` do, but never less, except
-that NaN equals NaN.
+that NaN equals NaN. `fingerprint` gives a value's key, `detach` copies a value that can
+change in place, and `Box` carries a value through JAX.
 """
 
 import collections
@@ -26,17 +27,18 @@ _T = TypeVar("_T")
 
 # Two values of one of these types are interchangeable when they are `==`.
 EXACT_TYPES = frozenset({str, int, bool, bytes, type(None)})
-_LONG = 32
+_LONG = 32  # items, from which on a collection takes the fast paths of `is_flat`
 _DICTS = (collections.OrderedDict, collections.defaultdict, dict)
 _CONTAINERS = (*_DICTS, tuple, list, set, frozenset, slice)
 _IMMUTABLE = (
-    *(str, int, float, complex, bytes, range, enum.Enum, np.dtype, type),
+    *(str, int, float, complex, bytes, range, np.dtype),
     *(types.MethodType, types.BuiltinFunctionType),
 )
 
 
 @functools.lru_cache(maxsize=1024)
 def _has_own_equality(cls: type) -> bool:
+    """Whether a class has an `__eq__` that was written by hand."""
     usual = (*_CONTAINERS, float, complex, eqx.Module, object)
     inherited = any(cls.__eq__ is base.__eq__ for base in usual)
     return not inherited and not is_generated(cls.__eq__)
@@ -44,6 +46,7 @@ def _has_own_equality(cls: type) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _has_own_hash(cls: type) -> bool:
+    """Whether a class has a `__hash__` that may read more than its parts."""
     usual = (*_CONTAINERS, float, complex, object)
     inherited = any(cls.__hash__ is base.__hash__ for base in usual)
     is_whole = issubclass(cls, eqx.Module | np.generic)  # all that it holds is compared
@@ -61,8 +64,10 @@ def has_parts(cls: type) -> bool:
         return True
     if not issubclass(cls, _CONTAINERS) and not dataclasses.is_dataclass(cls):
         return False
-    is_trusted = _has_own_equality(cls) or cls.__eq__ is object.__eq__
-    return cls.__hash__ is None or not is_trusted
+    if cls.__hash__ is None:
+        return True
+    # A hashable class that says how it is compared is taken at its word.
+    return not (_has_own_equality(cls) or cls.__eq__ is object.__eq__)
 
 
 def named_parts(value: object) -> dict[Hashable, object]:
@@ -102,8 +107,9 @@ def is_flat(value: Any) -> bool:
 
 def has_same_items(a: Any, b: Any) -> bool:
     """Whether two `is_flat` collections hold the very same objects."""
-    views = [(a, b), (a.values(), b.values())] if type(a) is dict else [(a, b)]
-    return len(a) == len(b) and all(all(map(operator.is_, *pair)) for pair in views)
+    if len(a) != len(b) or not all(map(operator.is_, a, b)):
+        return False
+    return type(a) is not dict or all(map(operator.is_, a.values(), b.values()))
 
 
 def atoms(value: object) -> Iterator[object]:
@@ -179,7 +185,9 @@ def fingerprint(value: object) -> Hashable:
         return cls, _OwnEquality(value)
     if _has_own_equality(cls) and not isinstance(value, eqx.Module | np.generic):
         return key, _OwnEquality(detach(value))  # it may look at more than the parts
-    return (key, hash(value)) if _has_own_hash(cls) and is_hashable(value) else key
+    if _has_own_hash(cls) and is_hashable(value):
+        return key, hash(value)
+    return key
 
 
 def same(a: object, b: object) -> bool:
@@ -201,18 +209,17 @@ def _holds_mutable_container(value: object) -> bool:
 
 def can_change(value: object) -> bool:
     """Whether the fingerprint of this very object may be another one later."""
-    return _holds_mutable_container(value) or not all(
-        compares_by_identity(type(atom))
-        or (isinstance(atom, _IMMUTABLE) and not _has_state(atom))
-        or atom is None
-        or type(atom) is Box
-        for atom in atoms(value)
-    )
+    return _holds_mutable_container(value) or not all(map(_is_constant, atoms(value)))
 
 
-def _has_state(value: object) -> bool:
-    """Whether a number or a string has attributes that its own `==` could read."""
-    return type(value).__dictoffset__ != 0 and not isinstance(value, enum.Enum | type)
+def _is_constant(atom: object) -> bool:
+    cls = type(atom)
+    if atom is None or cls is Box or compares_by_identity(cls):
+        return True
+    if isinstance(atom, enum.Enum | type):
+        return True
+    # A subclass of `int` or `str` may have attributes that its own `==` reads.
+    return isinstance(atom, _IMMUTABLE) and cls.__dictoffset__ == 0
 
 
 def detach(value: _T) -> _T:
@@ -241,19 +248,22 @@ def detach(value: _T) -> _T:
         base.__init__(copy, map(detach, base.__iter__(value)))
     for name, attribute in _attributes(value).items():
         object.__setattr__(copy, name, detach(attribute))
-    if cls.__dictoffset__ and vars(value) is value:
+    if cls.__dictoffset__ and vars(value) is value:  # a dict that is its own `__dict__`
         object.__setattr__(copy, "__dict__", copy)
     return copy
 
 
 def _attributes(value: object) -> dict[str, object]:
-    found = {}
+    """What an object holds beside its items: its `__dict__` and its slots."""
+    attributes = {}
     if isinstance(value, collections.defaultdict):
-        found["default_factory"] = value.default_factory
+        attributes["default_factory"] = value.default_factory
     if type(value).__dictoffset__ and vars(value) is not value:
-        found |= vars(value)
+        attributes |= vars(value)
     state = object.__getstate__(value)
-    return found | state[1] if isinstance(state, tuple) else found  # with its slots
+    if isinstance(state, tuple):  # the second item holds the slots
+        attributes |= state[1]
+    return attributes
 
 
 @jax.tree_util.register_static
@@ -306,7 +316,11 @@ class _ByName:
 
 
 def picklable(value: object) -> object:
-    """Give `value` with a stand-in for each function that has another name."""
+    """Give `value` with a stand-in for each function that pickle cannot find.
+
+    Pickle looks a function up by its `__qualname__`. For `jax.nn.relu` and its like,
+    and for a lambda, that leads to another object or to none.
+    """
     if type(value) is tuple or type(value) is list:
         return type(value)(map(picklable, value))
     if type(value) is dict:
@@ -315,10 +329,12 @@ def picklable(value: object) -> object:
         return jax.tree.map(picklable, value)
     if not callable(value) or isinstance(value, type):
         return value
-    is_lambda = getattr(value, "__name__", None) == "<lambda>"
-    for module in (*_JAX_MODULES, value.__module__) if is_lambda else _JAX_MODULES:
+    modules = list(_JAX_MODULES)
+    if getattr(value, "__name__", None) == "<lambda>":
+        modules.append(value.__module__)
+    for module in modules:
         names = getattr(sys.modules.get(module), "__dict__", {})
-        for name, found in list(names.items()):
-            if found is value:
+        for name, candidate in list(names.items()):
+            if candidate is value:
                 return _ByName(f"{module}:{name}")
     return value

@@ -101,7 +101,7 @@ class Replacement:
             return value  # it is replaced as an array, just as in compiled code
         changed = [
             (left, right)
-            for _, kind, left, right in differences(value, form)
+            for _, kind, left, right, _ in differences(value, form)
             if kind in ("structure", "metadata")
             and not (is_shaped(left) and isinstance(right, NUMBERS))
         ]

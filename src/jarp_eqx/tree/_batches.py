@@ -21,7 +21,7 @@ from jarp_eqx._core._arrays import (
     stack_arrays,
 )
 from jarp_eqx._core._dict_order import flatten_in_order
-from jarp_eqx._core._diff import Difference, first_difference, match
+from jarp_eqx._core._diff import differences, first_difference, match
 from jarp_eqx._core._paths import leaf_paths, shown
 from jarp_eqx._core._skeleton import Skeleton, partition, split_leaves
 from jarp_eqx._text import array_type, described
@@ -29,42 +29,46 @@ from jarp_eqx._text import array_type, described
 _T = TypeVar("_T")
 
 
-def merge(
+def _merge(
     trees: Sequence[_T], on_arrays: Callable[[list[ArrayLike]], object], advice: str
 ) -> _T:
     """Apply `on_arrays` to the arrays at each path. Errors end with the `advice`."""
-    leaves, treedef = flatten(trees[0])
-    rows, misfits, skeleton = [leaves], [], split_leaves(leaves, treedef)[1]
+    first = trees[0]
+    leaves, treedef = flatten(first)
+    _, skeleton = split_leaves(leaves, treedef)
+    rows, misfits = [leaves], []
     for tree in trees[1:]:
-        if (found := match(skeleton, tree, eqx.is_array_like)) is None:
-            raise ValueError(f"{first_difference(trees[0], tree)}. {advice}")
-        rows.append(found[0])
-        misfits += [(index, found[0][index]) for index in found[1]]
+        matched = match(skeleton, tree, eqx.is_array_like)
+        if matched is None:
+            raise ValueError(f"{first_difference(first, tree)}. {advice}")
+        rows.append(matched[0])
+        misfits += [(position, tree) for position in matched[1]]
     columns = list(zip(*rows, strict=True))
     # A Python number counts as an array where another tree has one.
     is_data = [
-        any(map(eqx.is_array, c)) and all(map(eqx.is_array_like, c)) for c in columns
+        any(map(eqx.is_array, column)) and all(map(eqx.is_array_like, column))
+        for column in columns
     ]
-    for index, leaf in misfits:
-        if not is_data[index]:
-            path = leaf_paths(trees[0])[index]
-            difference = Difference(path, "metadata", leaves[index], leaf)
-            raise ValueError(f"{difference}. {advice}")
+    for position, tree in misfits:
+        if not is_data[position]:
+            path = leaf_paths(first)[position]
+            there = (d for d in differences(first, tree) if d.path.startswith(path))
+            raise ValueError(f"{next(there, f'{path} differs')}. {advice}")
 
-    def merged(index: int, column: Sequence[object]) -> object:
+    def merged(position: int) -> object:
+        if not is_data[position]:
+            return leaves[position]
         try:
-            return on_arrays(list(map(from_numpy, column)))
+            return on_arrays(list(map(from_numpy, columns[position])))
         except (TypeError, ValueError) as error:
-            place = f"At {shown(leaf_paths(trees[0])[index])}"
+            place = f"At {shown(leaf_paths(first)[position])}"
             if type(error) in (TypeError, ValueError):
                 raise type(error)(f"{place}: {error}") from None
             error.add_note(f"{place}.")
             raise
 
-    _, ordered_treedef = flatten_in_order(trees[0])
-    return ordered_treedef.unflatten(
-        [merged(i, c) if is_data[i] else c[0] for i, c in enumerate(columns)]
-    )
+    _, ordered_treedef = flatten_in_order(first)
+    return ordered_treedef.unflatten([merged(i) for i in range(len(columns))])
 
 
 def stack(trees: Iterable[_T], /) -> _T:
@@ -82,10 +86,11 @@ def stack(trees: Iterable[_T], /) -> _T:
     """
     if isinstance(trees, Mapping | str) or not isinstance(trees, Iterable):
         raise TypeError(f"stack takes a list of trees, got {described(trees)}.")
-    if not (members := list(trees)):
+    members = list(trees)
+    if not members:
         raise ValueError("stack needs at least one tree, got none.")
     advice = "Only arrays can be stacked: make it an array, or the same in all."
-    return merge(members, stack_arrays, advice)
+    return _merge(members, stack_arrays, advice)
 
 
 def _split_batch(tree: PyTree) -> tuple[list[AnyArray], Skeleton, int]:
@@ -135,14 +140,14 @@ def _positions(index: ArrayLike | Sequence[int], length: int) -> np.ndarray:
                 f"A mask of shape {positions.shape} does not fit a batch of {length}."
             )
         return np.flatnonzero(positions).astype(np.int32)
-    if isinstance(index, tuple) or (
-        positions.size and positions.dtype.kind not in "iu"
-    ):
+    are_integers = positions.size == 0 or positions.dtype.kind in "iu"
+    if isinstance(index, tuple) or not are_integers:
         raise TypeError(
             "take needs an int, a slice, or an array of integers or bools for the "
             f"leading axis, got {described(index)}."
         )
-    if (outside := (positions < -length) | (positions >= length)).any():
+    outside = (positions < -length) | (positions >= length)
+    if outside.any():
         raise IndexError(
             f"The index {positions[outside][0]} is out of range for a batch of "
             f"{length}."
@@ -228,13 +233,19 @@ def where(cond: ArrayLike, x: _T, y: _T, /, *, axis: int | None = None) -> _T:
         >>> jarp.tree.where(first, [jnp.ones((2, 2))], [0.0], axis=0)[0].tolist()
         [[1.0, 1.0], [0.0, 0.0]]
     """
-    return merge([x, y], functools.partial(_first_that_holds, [cond], axis), _ADVICE)
+    return _merge([x, y], functools.partial(_first_that_holds, [cond], axis), _ADVICE)
 
 
-def select(conds: Sequence[ArrayLike], choices: Sequence[_T], default: _T) -> _T:
+def select(
+    conds: Sequence[ArrayLike],
+    choices: Sequence[_T],
+    default: _T,
+    *,
+    axis: int | None = None,
+) -> _T:
     """Take each array from the choice whose condition is the first to hold.
 
-    This is [`where`][jarp_eqx.tree.where] for several conditions.
+    This is [`where`][jarp_eqx.tree.where] for several conditions, with the same `axis`.
 
     Examples:
         >>> class Sign(eqx.Enumeration):
@@ -250,6 +261,6 @@ def select(conds: Sequence[ArrayLike], choices: Sequence[_T], default: _T) -> _T
             f"select got {len(conds)} conditions and {len(choices)} choices. "
             "Pass one choice for each condition."
         )
-    return merge(
-        [*choices, default], functools.partial(_first_that_holds, conds, None), _ADVICE
+    return _merge(
+        [*choices, default], functools.partial(_first_that_holds, conds, axis), _ADVICE
     )

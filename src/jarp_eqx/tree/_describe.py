@@ -1,6 +1,5 @@
 """`describe` and `diff`: what JAX sees in a tree, and where two trees differ."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Iterator, Sequence
@@ -16,6 +15,7 @@ from jarp_eqx._core._arrays import (
     is_numeric,
     is_python_number,
     is_shaped,
+    is_sparse,
 )
 from jarp_eqx._core._bounds import find_outside, transform_name
 from jarp_eqx._core._diff import differences
@@ -26,8 +26,9 @@ from jarp_eqx._core._paths import (
     never,
     parts,
     shown,
+    subtree,
 )
-from jarp_eqx._text import Cell, Table, number, short
+from jarp_eqx._text import HIDDEN, Cell, Table, number, short
 
 
 def _bytes(array: Array) -> int:
@@ -42,18 +43,25 @@ def _is_readable_scalar(array: Array) -> bool:
 
 
 def _constraint(field: Declared, value: PyTree) -> str:
+    if field.transform is not None:
+        return f" by {transform_name(field.transform)}"
     if field.bounds is None:
-        return (
-            "" if field.transform is None else f" by {transform_name(field.transform)}"
-        )
-    is_outside = False
-    # Reading an array that spans processes would wait for the others.
-    if not is_concrete(value) or (
-        value.is_fully_addressable and not value.is_deleted()
-    ):
-        with contextlib.suppress(TypeError, ValueError):  # a mask, say, in its place
-            is_outside = bool(find_outside([(field.bounds, value, "")]))
-    return f" {'outside' if is_outside else 'in'} {field.bounds}"
+        return ""
+    if is_concrete(value) and (value.is_deleted() or not value.is_fully_addressable):
+        return f" in {field.bounds}"  # reading it would wait for the other processes
+    try:
+        is_outside = bool(find_outside([(field.bounds, value, "")]))
+    except (TypeError, ValueError):  # a tree of other leaves, such as a mask
+        return ""
+    return f" outside {field.bounds}" if is_outside else f" in {field.bounds}"
+
+
+def _constraints(all_parts: Sequence[Part], part: Part) -> str:
+    holder = all_parts[part.parent].value
+    if is_sparse(holder) and part.value is not holder.data:
+        return ""
+    fields = marked_fields(all_parts, part)
+    return "".join(_constraint(declared, part.value) for _, declared in fields)
 
 
 def value_cell(value: PyTree, note: str = "") -> Cell:
@@ -65,25 +73,37 @@ def value_cell(value: PyTree, note: str = "") -> Cell:
     return Cell(text + note, value if is_python_number(value) else text + note)
 
 
-def _rows(found: Sequence[Part]) -> Iterator[tuple[object, ...]]:
-    for part in found:
-        if part.is_node:
-            continue
-        fields = [declared for _, declared in marked_fields(found, part)]
-        note = "".join(_constraint(field, part.value) for field in fields)
+def _has_row(all_parts: Sequence[Part], part: Part) -> bool:
+    """A hidden field is one row, since the keys inside it are part of its value."""
+    return not all_parts[part.parent].is_hidden if part.is_hidden else not part.is_node
+
+
+def _rows(
+    all_parts: Sequence[Part], indices: Sequence[int]
+) -> Iterator[tuple[object, ...]]:
+    for index in indices:
+        part = all_parts[index]
+        below = (all_parts[i] for i in subtree(all_parts, index))
+        arrays = [x.value for x in below if x.is_array]
         role, size = "metadata", Cell("", None)
-        if part.is_leaf and is_shaped(part.value):
-            role = "data" if all(field.trainable for field in fields) else "data, fixed"
-            size = Cell(f"{_bytes(part.value):,}", _bytes(part.value))
-        yield shown(part.path), role, value_cell(part.value, note), size
+        if arrays:
+            role = "data, fixed" if part.is_fixed else "data"
+            num_bytes = sum(map(_bytes, arrays))
+            size = Cell(f"{num_bytes:,}", num_bytes)
+        if part.is_hidden:
+            value = Cell(HIDDEN, HIDDEN)
+        else:
+            value = value_cell(part.value, _constraints(all_parts, part))
+        yield shown(part.path), role, value, size
 
 
 def describe(tree: PyTree, /) -> Table:
     """Tabulate a tree's leaves and static fields, as text or in a notebook as HTML.
 
     It shows the value of each concrete scalar, and marks what is fixed, bounded, or
-    outside its bounds. Tracers and `jax.ShapeDtypeStruct`s work too. A long table is
-    cut, but its totals count every row, and so does its `to_dict()`, for pandas.
+    outside its bounds. It shows nothing of the value of a `repr=False` field. Tracers
+    and `jax.ShapeDtypeStruct`s work too. A long table is cut, but its totals count
+    every row, and so does its `to_dict()`, for pandas.
 
     Examples:
         >>> jarp.tree.describe({"w": jnp.ones((2, 3)), "mode": "fit"})
@@ -92,16 +112,17 @@ def describe(tree: PyTree, /) -> Table:
         mode  metadata  'fit'
         total: 1 data (6 elements, 24 bytes), 1 metadata
     """
-    every = parts(tree, opens=never, as_written=True)
-    found = [part for part in every if not part.is_node]
-    arrays = [part.value for part in found if part.is_leaf and is_shaped(part.value)]
-    elements = sum(math.prod(array.shape) for array in arrays)
+    all_parts = parts(tree, opens=never, as_written=True)
+    indices = [i for i, part in enumerate(all_parts) if _has_row(all_parts, part)]
+    arrays = [part.value for part in all_parts if part.is_array]
+    num_elements = sum(math.prod(array.shape) for array in arrays)
+    num_metadata = sum(not part.is_node for part in all_parts) - len(arrays)
     return Table(
         header=("path", "role", "value", "bytes"),
-        read_rows=functools.partial(_rows, every),
-        total_rows=len(found),
-        summary=f"total: {len(arrays):,} data ({elements:,} elements, "
-        f"{sum(map(_bytes, arrays)):,} bytes), {len(found) - len(arrays):,} metadata",
+        read_rows=functools.partial(_rows, all_parts, indices),
+        total_rows=len(indices),
+        summary=f"total: {len(arrays):,} data ({num_elements:,} elements, "
+        f"{sum(map(_bytes, arrays)):,} bytes), {num_metadata:,} metadata",
     )
 
 
