@@ -1,6 +1,6 @@
 import gc
 import pickle
-import warnings
+import types
 import weakref
 
 import equinox as eqx
@@ -164,26 +164,77 @@ def test_it_needs_a_pytree():
         Opaque().value  # noqa: B018
 
 
-def test_a_change_warns_of_an_init_false_array_that_it_leaves():
+@pytest.mark.parametrize("marker", [jarp.static, jarp.array])
+def test_a_change_that_would_leave_an_init_false_field_stale_is_refused(marker):
     @jarp.define
     class Mesh:
-        density: jax.Array = jarp.array()
-        mass: jax.Array = jarp.array(init=False)
+        x: jax.Array = jarp.array()
+        n: object = marker(init=False)
 
         def __post_init__(self):
-            self.mass = 3 * self.density
+            self.n = len(self.x)
 
-    with warnings.catch_warnings(action="ignore"):  # Equinox's own, on init=False
-        mesh = Mesh(1.0)
+    mesh, longer = Mesh([1.0, 2.0]), jnp.ones(4)
     for change in (
-        lambda: jarp.replace(mesh, density=5.0),
-        lambda: jarp.replace([mesh], {"0.density": 5.0}),
-        lambda: setattr(mesh, "density", 5.0),
+        lambda: jarp.replace(mesh, x=longer),
+        lambda: jarp.replace([mesh], {"0.x": longer}),
+        lambda: setattr(mesh, "x", longer),
     ):
-        with pytest.warns(UserWarning, match=r"Mesh\.mass.*jarp\.derived") as caught:
+        with pytest.raises(ValueError, match=r"Mesh\.n is init=False.*jarp\.derived"):
             change()
-        assert caught[0].filename == __file__
-    assert jarp.replace(mesh, density=5.0, mass=15.0).mass == 15
+    assert (len(mesh.x), mesh.n) == (2, 2)
+    assert jarp.replace(mesh, x=longer, n=4).n == 4
+
+
+def test_an_init_false_field_that_no_code_computes_is_kept():
+    class Counter(jarp.Module):
+        x: jax.Array = jarp.array()
+        calls: int = jarp.static(init=False, default=0)
+
+    assert jarp.replace(jarp.replace(Counter(1.0), calls=3), x=2.0).calls == 3
+
+
+@pytest.mark.parametrize(
+    ("make", "spoil", "read"),
+    [
+        (lambda: [1], lambda v: v.append(2), sum),
+        (lambda: {"k": {1}}, lambda v: v["k"].add(2), lambda v: sum(v["k"])),
+        (lambda: np.ones(1), lambda v: v.fill(5), np.sum),
+        (lambda: np.eye(1, 100_000), lambda v: v.fill(5), np.sum),
+        (
+            lambda: Material(1.0),
+            lambda v: setattr(v, "density", 5.0),
+            lambda v: v.density,
+        ),
+        (
+            lambda: types.SimpleNamespace(k=1),
+            lambda v: setattr(v, "k", 5),
+            lambda v: v.k,
+        ),
+        pytest.param(
+            *(lambda: iter([1]), list, sum),
+            marks=pytest.mark.filterwarnings("ignore:Python iterable"),
+        ),
+    ],
+)
+def test_changing_a_value_does_not_change_the_next_read(make, spoil, read):
+    class Source(jarp.Module):
+        value = jarp.derived(lambda self: make())
+
+    source = Source()
+    spoil(source.value)
+    assert read(source.value) == 1
+
+
+def test_a_value_does_not_outlive_the_64_bit_setting():
+    class Source(jarp.Module):
+        third = jarp.derived(lambda self: jnp.ones(()) / 3)
+
+    source = Source()
+    assert source.third.dtype == "float32"
+    with jax.enable_x64():
+        assert source.third.dtype == "float64"
+    assert source.third.dtype == "float32"
 
 
 @pytest.mark.parametrize("make", [lambda k: lambda x: k * x, lambda k: lambda x: k])

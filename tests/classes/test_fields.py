@@ -2,6 +2,7 @@ import copy
 import dataclasses
 import io
 import pickle
+import typing
 
 import equinox as eqx
 import jax
@@ -299,3 +300,48 @@ def test_an_array_put_into_static_metadata_later_is_an_error():
 @pytest.mark.parametrize("value", [{"f": jax.nn.relu}, eqx.nn.Lambda(jnp.tanh)])
 def test_functions_of_jax_pickle_inside_metadata(value):
     assert pickle.loads(pickle.dumps(Plain(either=value))).either == value
+
+
+@pytest.mark.parametrize("base", [jarp.Module, eqx.Module])
+def test_a_marker_inside_annotated_is_refused(base):
+    with pytest.raises(ValueError, match="after the equals sign"):
+
+        class Wrong(base):
+            x: typing.Annotated[jax.Array, jarp.array(trainable=False)]
+
+
+def test_a_marker_inside_a_string_annotation_is_refused():
+    class Wrong(jarp.Module):
+        x: "typing.Annotated[jax.Array, jarp.array(trainable=False)]"
+
+    with pytest.raises(ValueError, match=r"(?s)after the equals sign.*Wrong\.x"):
+        Wrong(jnp.ones(1))
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
+def test_a_list_of_scalars_is_one_array_even_if_some_are_traced(transform):
+    class Holder(eqx.Module):
+        x: jax.Array = jarp.array()
+
+    assert transform(lambda a: Holder([a, 2.0]).x * 2)(1.0).tolist() == [2, 4]
+    assert transform(lambda a: Holder([[a], [a]]).x)(1.0).shape == (2, 1)
+    assert jax.grad(lambda a: Holder([a, 2.0]).x.prod())(1.0) == 2
+
+
+def test_a_list_of_scalars_stays_one_if_the_annotation_asks_for_that():
+    class Holder(jarp.Module):
+        xs: list[jax.Array] = jarp.array()
+
+    assert_same(Holder([jnp.float32(1), 2.0]).xs, [jnp.float32(1), jnp.float32(2)])
+
+
+@pytest.mark.parametrize("value", [1e-50, [0.0, 1e-50], np.array([1e-50j])])
+def test_a_value_of_which_nothing_is_left_is_refused(value):
+    class Holder(eqx.Module):
+        x: jax.Array = jarp.array()
+
+    with pytest.raises(ValueError, match=r"Holder\.x: .* does not fit .*64-bit"):
+        Holder(value)
+    assert Holder([1.0, 1e-50]).x.tolist() == [1, 0]
+    with jax.enable_x64():
+        assert np.array_equal(Holder(value).x, value)

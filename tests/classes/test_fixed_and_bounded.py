@@ -8,11 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.experimental import sparse
 from jaxtyping import Array, Complex, Float, Inexact, Int, Real, TypeCheckError
 from models import Decay, Softplus
 from support import assert_same, compilations, counted
 
 import jarp_eqx as jarp
+
+ONE = jnp.ones(())
 
 
 class Plain(eqx.Module):
@@ -209,21 +212,24 @@ def test_a_selected_fixed_field_gets_no_zero_for_its_gradient():
 @pytest.mark.parametrize("base", [jarp.Module, eqx.Module])
 @pytest.mark.parametrize("decorate", [lambda cls: cls, jarp.define(kw_only=True)])
 @pytest.mark.parametrize(
-    ("option", "value", "silence"),
+    ("options", "lifted", "free"),
     [
-        ("trainable", False, True),
-        ("bounds", (0, 2), None),
-        ("transform", Softplus(jnp.zeros(())), None),
+        ({"trainable": False}, {"trainable": True}, []),
+        ({"bounds": (0, 2)}, {"bounds": None}, [0.0]),
+        ({"transform": Softplus(jnp.zeros(()))}, {"transform": None}, [0.5413249]),
     ],
 )
-def test_a_field_declared_again_loses_its_options(
-    base, decorate, option, value, silence
+def test_a_field_declared_again_keeps_its_options(
+    base, decorate, options, lifted, free
 ):
+    def free_values(module):
+        return [float(x) for x in jarp.parameters([module, ONE])[0].values()][:-1]
+
     subclasses = []
 
     @decorate
     class A(base):
-        k: Array = jarp.array(**{option: value})
+        k: Array = jarp.array(**options)
 
         def __init_subclass__(cls):
             subclasses.append(cls.__name__)
@@ -232,17 +238,72 @@ def test_a_field_declared_again_loses_its_options(
         pass
 
     for default in (jarp.array(default=1.0), eqx.field(default=1.0), 1.0):
-        message = rf"B\.k is declared again.* {option}.*{option}={silence}"
-        with pytest.warns(UserWarning, match=message) as caught:
 
-            @decorate
-            class B(Between):
-                k: Array = default
+        @decorate
+        class B(Between):
+            k: Array = default
 
-        assert [warning.filename for warning in caught] == [__file__]
-    for meant in (value, silence):
+        class Later(B):
+            k: Array = 1.0
 
-        class C(A):
-            k: Array = jarp.array(default=1.0, **{option: meant})
+        assert free_values(B()) == free_values(Later()) == pytest.approx(free)
 
-    assert {*subclasses} == {"Between", "B", "C"}
+    class C(A):
+        k: Array = jarp.array(default=1.0, **lifted)
+
+    assert free_values(C()) == [1.0]
+    assert free_values(A(k=1.0)) == pytest.approx(free)
+    assert {*subclasses} == {"Between", "B", "Later", "C"}
+
+
+def test_inherited_bounds_refuse_a_value_and_new_ones_replace_them():
+    class Late(Decay):
+        fraction: Float[Array, ""] = 0.9
+
+    class Wide(Decay):
+        fraction: Float[Array, ""] = jarp.array(bounds=(0, 9), default=2)
+
+    with pytest.raises(ValueError, match=r"Late\.fraction is 2.*outside"):
+        Late(fraction=2)
+    assert Wide().fraction == 2
+
+
+@pytest.mark.parametrize("base", [jarp.Module, eqx.Module])
+def test_a_second_base_does_not_lose_its_options(base):
+    class Base(base):
+        k: Array = jarp.array(default=1.0)
+
+    class Logged(Base):
+        pass
+
+    class Fixed(Base):
+        k: Array = jarp.array(default=1.0, trainable=False)
+
+    with pytest.raises(TypeError, match=r"Both\.k would lose the trainable=.*again"):
+
+        class Both(Logged, Fixed):
+            pass
+
+    class Mended(Logged, Fixed):
+        k: Array = 1.0
+
+    class FixedFirst(Fixed, Logged):
+        pass
+
+    assert jarp.tree.mask(Mended()).k is jarp.tree.mask(FixedFirst()).k is False
+
+
+@pytest.mark.parametrize("kind", [sparse.BCOO, sparse.BCSR])
+@pytest.mark.parametrize("marker", [jarp.array, jarp.auto])
+def test_bounds_on_a_sparse_matrix_are_for_its_values(kind, marker):
+    class Graph(jarp.Module):
+        weights: object = marker(bounds=(0.25, 1))
+
+    matrix = kind.fromdense(jnp.eye(3) / 2)
+    graph = Graph(matrix)
+    rows = jarp.tree.describe(graph).to_dict()["value"]
+    assert [row for row in rows if "[0.25, 1]" in row] == ["float32[3] in [0.25, 1]"]
+    with pytest.raises(ValueError, match=r"Graph\.weights.* 2.*outside"):
+        Graph(kind.fromdense(2 * jnp.eye(3)))
+    moved = eqx.tree_at(lambda g: g.weights.data, graph, jnp.full(3, 2.0))
+    assert "outside [0.25, 1]" in repr(jarp.tree.describe(moved))

@@ -1,12 +1,13 @@
 import collections
 import functools
+import warnings
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import models
 import pytest
-from jaxtyping import Array, TypeCheckError
+from jaxtyping import Array, Float, TypeCheckError
 from models import Registered
 from support import assert_same
 
@@ -70,9 +71,47 @@ def test_every_kind_of_node():
     assert repr(new) == repr(make(2, "b"))
 
 
-def test_an_array_in_a_plain_static_field_warns_as_in_equinox():
-    with pytest.warns(UserWarning, match=r"Linear\.in_features is static"):
+def test_by_class_and_by_predicate():
+    new = jarp.replace(NET, {eqx.nn.Dropout: eqx.nn.Identity(), "**.heads": 1})
+    assert [type(block.drop) for block in new.blocks] == [eqx.nn.Identity] * 2
+    assert jarp.replace([jnp.ones(2), jnp.eye(2)], {lambda x: x.ndim > 1: 0})[1] == 0
+    with pytest.raises(
+        ValueError, match="replace: the class LayerNorm matches nothing"
+    ):
+        jarp.replace(NET, {eqx.nn.LayerNorm: None})
+
+
+def test_a_later_rule_reaches_into_the_value_of_a_class_rule():
+    changes = {eqx.nn.Dropout: eqx.nn.Dropout(0.1), "blocks.1.drop.p": 0.2}
+    assert [block.drop.p for block in jarp.replace(NET, changes).blocks] == [0.1, 0.2]
+
+
+def test_an_array_in_a_static_field_is_refused():
+    with pytest.raises(TypeError, match=r"Linear\.in_features is metadata"):
         jarp.replace(NET, {"head.in_features": jnp.array(4)})
+    with pytest.raises(TypeError, match=r"meta is metadata"):
+        jarp.replace(Registered(1, 2), {"meta": jnp.array(4)})
+
+    class Plain(jarp.Module):
+        size: object = eqx.field(static=True)
+
+    with (
+        warnings.catch_warnings(action="ignore"),  # Equinox warns first
+        pytest.raises(TypeError, match=r"Plain\.size is metadata"),
+    ):
+        Plain(jnp.array(4))
+
+
+@pytest.mark.parametrize("marker", [jarp.array, jarp.field, eqx.field])
+def test_a_change_inside_a_field_does_not_convert_the_rest_again(marker):
+    class Rates(eqx.Module):
+        rates: dict = marker(converter=lambda d: {k: jnp.log(d[k]) for k in d})
+
+    rates = Rates({"a": 10.0, "b": 100.0})
+    new = jarp.replace(rates, {"rates.a": 20.0})
+    assert (new.rates["a"], new.rates["b"]) == (20, jnp.log(100.0))
+    whole = jarp.replace(rates, {"rates": {"a": 1.0, "b": 1.0}, "rates.b": 7.0})
+    assert whole.rates == {"a": 0, "b": 7}
 
 
 def test_bad_arguments():
@@ -120,11 +159,35 @@ class TestByKeyword:
         batch = make(jnp.ones((5, 4, 2)))
         assert jarp.replace(batch, name="b").name == "b"
         assert jarp.replace(batch, bias=2 * batch.bias).bias.shape == (5, 4, 2)
-        assert jarp.replace(batch, bias=jnp.ones(2)).bias.shape == (2,)
         assert jarp.replace(batch, gain=jnp.ones((5, 4))).gain.shape == (5, 4)
         for change in ({"name": 1}, {"bias": jnp.ones((5, 4, 3))}):
             with pytest.raises(TypeCheckError):
                 jarp.replace(batch, **change)
+
+    @pytest.mark.parametrize("shape", [(5, 2), (2,)])
+    def test_the_fields_of_a_batch_keep_one_size(self, shape):
+        batch = jarp.tree.stack([models.layer()] * 3)
+        with pytest.raises(ValueError, match=r"a batch.*float32\[3,2,3\] and bias"):
+            jarp.replace(batch, bias=jnp.ones(shape))
+        five = jarp.replace(batch, weight=jnp.ones((5, 2, 3)), bias=jnp.ones((5, 2)))
+        assert len(jarp.tree.unstack(five)) == 5
+
+    @pytest.mark.parametrize("base", [jarp.Module, eqx.Module])
+    def test_check_init_sees_every_member(self, base):
+        class Span(base):
+            low: Float[Array, ""]
+            high: Float[Array, ""]
+
+            def __check_init__(self):
+                if self.low > self.high:
+                    raise ValueError("the wrong way round")
+
+        batch = jarp.tree.stack([Span(jnp.zeros(()), jnp.ones(()))] * 2)
+        assert jarp.replace(batch, low=jnp.array([0.5, 1.0])).low[1] == 1
+        with pytest.raises(ValueError, match=r"(?s)wrong way round.*member\[1\]"):
+            jarp.replace(batch, low=jnp.array([0.5, 2.0]))
+        with pytest.raises(ValueError, match="same leading axes"):
+            jarp.replace(batch, low=jnp.zeros(5))
 
     def test_check_init_sees_one_element_of_a_batch(self):
         class Vector(eqx.Module):

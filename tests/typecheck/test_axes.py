@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import models
 import pytest
-from jaxtyping import Array, Float, PyTree, TypeCheckError
+from jaxtyping import AnnotationError, Array, Float, PyTree, TypeCheckError
 
 import jarp_eqx as jarp
 
@@ -63,3 +63,28 @@ def test_no_internal_name_is_shown():
     assert "x.1: expected int" in texts[-1]
     for name in ("Hole", "Missing", "Box"):
         assert [text for text in texts if name in text] == []
+
+
+def test_a_typo_in_an_axis_expression_is_an_error():
+    class Grid(jarp.Module):
+        edges: Float[Array, " nn+1"]
+        cells: Float[Array, " n"]
+
+    @jarp.typed
+    def pad(x: Float[Array, " n"]) -> Float[Array, " nn+1"]:
+        return x
+
+    with pytest.raises(AnnotationError, match=r"Grid\.edges.* the name 'nn'"):
+        Grid(jnp.ones(3), jnp.ones(2))
+    with pytest.raises(AnnotationError, match=r"return value.* the name 'nn'"):
+        pad(jnp.ones(2))
+
+
+def test_a_name_that_only_a_missing_array_would_bind_is_no_typo():
+    class Grid(jarp.Module):
+        edges: Float[Array, " n+1"]
+        cells: Float[Array, " n"] | None = None
+
+    assert Grid(jnp.ones(3)).cells is None
+    with pytest.raises(TypeCheckError, match=r"Grid\.edges"):
+        Grid(jnp.ones(3), jnp.ones(3))

@@ -24,38 +24,34 @@ _DERIVED = {
     *("__abstractvars__", "__abstractclassvars__"),
     *("__dataclass_fields__", "__dataclass_params__", "__replace__"),
 }
-# The methods that we put on a class, and where each keeps the one that it replaced.
-_OUR_WRAPPERS = {
-    "__getattribute__": "replaces",
-    "__init_subclass__": "replaces",
-    "__check_init__": "written_by_user",
-}
 
 
 def _body(cls: type, kw_only: bool) -> dict[str, object]:
     """Recover the namespace that the user wrote for a class."""
-    body = {
-        name: value
-        for name, value in vars(cls).items()
-        if name not in _DERIVED
-        and not is_generated(value)
-        and not isinstance(value, types.MemberDescriptorType)
-    }
-    body["__qualname__"] = cls.__qualname__
-    for name, link in _OUR_WRAPPERS.items():
-        if hasattr(body.get(name), link) and (own := getattr(body.pop(name), link)):
-            body[name] = own
+    body: dict[str, object] = {"__qualname__": cls.__qualname__}
+    for name, value in vars(cls).items():
+        is_slot = isinstance(value, types.MemberDescriptorType)
+        if name in _DERIVED or is_slot or is_generated(value):
+            continue
+        if not (name.startswith("__") and hasattr(value, "written_by_user")):
+            body[name] = value
+        elif value.written_by_user is not None:  # a method that a marker has wrapped
+            body[name] = value.written_by_user
     if "__dataclass_fields__" in vars(cls):
         del body["__match_args__"]
-        for made in dataclasses.fields(cls):
-            if made.name in annotations_of(cls):
-                body[made.name] = fresh = copy.copy(made)
-                fresh.kw_only = kw_only or made.kw_only
+        for original in dataclasses.fields(cls):
+            if original.name in annotations_of(cls):
+                body[original.name] = fresh = copy.copy(original)
+                fresh.kw_only = kw_only or original.kw_only
     return body
 
 
 def _repoint_super(body: dict[str, object], old: type, new: type) -> None:
-    """Make `super()` work: the methods share one closure cell that names the class."""
+    """Make `super()` work in the rebuilt class.
+
+    The methods share one closure cell that names the class. Any method that uses
+    `super()` leads to that cell, but it may lie behind decorators and properties.
+    """
     pending, seen = list(body.values()), set()
     while pending:
         value = pending.pop()
@@ -96,7 +92,9 @@ def _metaclass(own: type) -> Callable[..., Any]:
     """Our metaclass, joined with the one that a class has, such as a protocol's."""
     if issubclass(ModuleMeta, own):
         return ModuleMeta
-    return own if issubclass(own, ModuleMeta) else type("Meta", (ModuleMeta, own), {})
+    if issubclass(own, ModuleMeta):
+        return own
+    return type("Meta", (ModuleMeta, own), {})
 
 
 def _as_module(cls: type, kw_only: bool) -> type[Module]:

@@ -1,7 +1,9 @@
 """`derived`: a property that is computed once for an object's present values."""
 
+import contextlib
+import math
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, NamedTuple, NoReturn, Self, TypeVar, overload
 
 import jax
@@ -11,6 +13,7 @@ from jaxtyping import PyTree
 
 from jarp_eqx._core._arrays import has_tracers, is_deleted
 from jarp_eqx._core._contexts import Mode, checkpoint_mode, overrides
+from jarp_eqx._core._metadata import is_trackable
 from jarp_eqx._core._skeleton import split
 from jarp_eqx._internals import is_of_current_trace
 
@@ -18,15 +21,60 @@ _T = TypeVar("_T")
 
 # Hashing more takes longer than a cheap property does.
 _MAX_HASHED_BYTES = 2**16
+_SETTINGS = (
+    "jax_enable_x64",
+    "jax_default_device",
+    "jax_default_matmul_precision",
+    "jax_default_prng_impl",
+    "jax_threefry_partitionable",
+)
+
+
+class _Snapshot:
+    """What a tree held at one time, so that any change to it can be noticed.
+
+    Attributes:
+        is_complete: Whether every change would show. One to a `jax.Ref`, an iterator or
+            an unhashable object would not.
+    """
+
+    def __init__(self, tree: PyTree, max_bytes: float = math.inf) -> None:
+        # The key contains id()s, so the skeleton keeps those objects alive.
+        self.arrays, self.skeleton = split(tree)
+        metadata = self.skeleton.metadata
+        on_host = [x for x in self.arrays if isinstance(x, np.ndarray)]
+        self.is_complete = (
+            sum(x.nbytes for x in on_host) <= max_bytes
+            and is_trackable(metadata)
+            and not any(isinstance(x, jax.Ref | Iterator) for x in metadata)
+            and not any(map(is_deleted, self.arrays))
+        )
+        if self.is_complete:
+            # A NumPy array can be changed in place, which only its contents show.
+            contents = [(x.shape, hash(x.tobytes())) for x in on_host]
+            self.key = self.skeleton.key(), contents
+
+    def matches(self, other: "_Snapshot") -> bool:
+        return (
+            self.is_complete
+            and other.is_complete
+            and self.key == other.key
+            and all(map(operator.is_, self.arrays, other.arrays))
+        )
 
 
 class _Known(NamedTuple):
-    """A value, and what the object held when it was computed."""
+    """A value, with all that it depends on and what it held when it was computed."""
 
-    arrays: Sequence[object]
-    metadata: Sequence[object]  # the key holds while these live
-    key: Hashable
     value: Any
+    contents: _Snapshot
+    source: _Snapshot
+    settings: tuple[object, ...]
+
+
+def _settings() -> tuple[object, ...]:
+    """The options of JAX that change what a computation gives."""
+    return tuple(getattr(jax.config, name) for name in _SETTINGS)
 
 
 class _State(dict[str, object]):
@@ -49,6 +97,7 @@ def _known(instance: object) -> dict[object, _Known]:
 
 
 def _plain_state(instance: object) -> object:
+    """The `__getstate__` that keeps derived values out of pickles and copies."""
     state = object.__getstate__(instance)
     return dict(state) if isinstance(state, _State) else state
 
@@ -100,39 +149,37 @@ class derived(Generic[_T]):
                 "see its changes. Derive the class from jarp.Module, or use "
                 "@jarp.define."
             )
-        arrays, skeleton = split(instance)
+        source = _Snapshot(instance, _MAX_HASHED_BYTES)
         is_watched = checkpoint_mode.value != Mode() or overrides.value
-        if is_watched or any(isinstance(x, jax.Ref) for x in skeleton.metadata):
+        if is_watched or not source.is_complete:
             return self.fget(instance)  # the value depends on more than we can see
-        # A NumPy array may have been changed in place, which only its contents show.
-        on_host = [x for x in arrays if isinstance(x, np.ndarray)]
-        if sum(x.nbytes for x in on_host) > _MAX_HASHED_BYTES:
-            return self.fget(instance)
-        contents = (hash(x.tobytes()) for x in on_host)
-        key = skeleton.key(), *contents
         known = _known(instance).get(self)
         if (
             known is not None
-            and known.key == key
-            and all(map(operator.is_, known.arrays, arrays))
-            and not any(map(is_deleted, jax.tree.leaves(known.value)))
+            and known.source.matches(source)
+            and known.settings == _settings()
+            and known.contents.matches(_Snapshot(known.value))
         ):
             return known.value
-        if has_tracers(arrays):
-            value = self.fget(instance)
-            if not any(map(is_of_current_trace, arrays)):
-                return value  # it belongs to an inner trace, which ends first
-        else:
-            try:
-                with jax.core.eval_context():  # a concrete object has concrete values
-                    value = self.fget(instance)
-                is_traced = has_tracers(value)
-            except jax.errors.UnexpectedTracerError:
-                value, is_traced = None, True
-            if is_traced:  # unless a function in it closes over a tracer
-                return self.fget(instance)
-        _known(instance)[self] = _Known(arrays, skeleton.metadata, key, value)
+        value, may_keep = self._compute(instance, source.arrays)
+        if may_keep:
+            known = _Known(value, _Snapshot(value), source, _settings())
+            _known(instance)[self] = known
         return value
+
+    def _compute(self, instance: object, arrays: list[Any]) -> tuple[_T, bool]:
+        """Give the value, and whether it stays valid for as long as the object."""
+        if has_tracers(arrays):
+            # A value that belongs to an inner trace dies before the object does.
+            return self.fget(instance), any(map(is_of_current_trace, arrays))
+        # A concrete object has a concrete value even under jit, unless it holds a
+        # function that closes over a tracer.
+        with contextlib.suppress(jax.errors.UnexpectedTracerError):
+            with jax.core.eval_context():
+                value = self.fget(instance)
+            if not has_tracers(value):
+                return value, True
+        return self.fget(instance), False
 
     def __set__(self, instance: object, value: NoReturn) -> NoReturn:
         raise AttributeError(

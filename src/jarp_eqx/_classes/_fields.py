@@ -1,33 +1,19 @@
 """The field markers: `array`, `static`, `auto` and `field`."""
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypedDict, Unpack
 
 import equinox as eqx
-import jax
-import jax.numpy as jnp
-import numpy as np
-from jaxtyping import PyTree
 
-from jarp_eqx._classes._replace import check_new_module
-from jarp_eqx._classes._storage import box, open_boxes_on_read
-from jarp_eqx._core._arrays import (
-    flatten,
-    is_data,
-    is_number_list,
-    kind_rank,
-    lost_in_cast,
-    to_host_array,
-)
+from jarp_eqx._classes._checks import add_checks
+from jarp_eqx._classes._conversion import Converter, convert_arrays_early
+from jarp_eqx._classes._storage import open_boxes_on_read
 from jarp_eqx._core._bounds import Bounds, BoundsLike, Transform, parse_transform
-from jarp_eqx._core._dict_order import flatten_in_order
 from jarp_eqx._core._metadata import detach
-from jarp_eqx._core._paths import Declared, Role, below, declared_by
-from jarp_eqx._internals import warn
-from jarp_eqx._typecheck import annotations_of, inexact_kind
+from jarp_eqx._core._paths import Role
+from jarp_eqx._typecheck import annotations_of, array_hint
 
 
 class FieldOptions(TypedDict, total=False):
@@ -46,7 +32,7 @@ class FieldOptions(TypedDict, total=False):
 
 
 class DataOptions(FieldOptions, total=False):
-    """Those, and the options of a field that may hold arrays."""
+    """The options of a field that may hold arrays."""
 
     trainable: bool
     bounds: BoundsLike | None
@@ -54,142 +40,159 @@ class DataOptions(FieldOptions, total=False):
 
 
 _CONSTRAINTS = "trainable", "bounds", "transform"
+_DEFAULTS = "default", "default_factory", "factory"
 
 
-_WantedKind = Callable[[], type[float | complex] | None]
+def _without(options: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in names}
 
 
-def _widened(value: Any, kind: type[float | complex]) -> object:
-    """A Python number or NumPy array as floats or complex ones, if none is lost."""
-    if type(value) in (int, float):
-        return kind(value)
-    if not isinstance(value, np.ndarray | np.generic):
-        return value
-    dtype = jax.dtypes.canonicalize_dtype(kind)
-    if not 1 <= kind_rank(value.dtype) < kind_rank(dtype):
-        return value
-    is_lost = lost_in_cast(np.asarray(value), dtype, may_round=False).any()
-    return value if is_lost else value.astype(dtype)
+class Marker(dataclasses.Field):
+    """A dataclass field that prepares the class that it is declared in.
 
+    A plain `equinox.Module` knows nothing of markers, so each one adds the methods that
+    it needs to its class.
 
-def _to_array(
-    value: object, subject: str, wanted_kind: _WantedKind
-) -> jax.Array | jax.ShapeDtypeStruct:
-    if isinstance(value, jax.Array):
-        weak = getattr(value, "weak_type", False)
-        return jax.lax.convert_element_type(value, value.dtype) if weak else value
-    if isinstance(value, jax.ShapeDtypeStruct):
-        return value
-    if kind := wanted_kind():
-        value = jax.tree.map(functools.partial(_widened, kind=kind), value)
-    return jnp.asarray(to_host_array(value, subject))
-
-
-def _to_arrays(value: PyTree, subject: str, wanted_kind: _WantedKind) -> PyTree:
-    if not jax.tree_util.is_tree_node(type(value)):
-        return _to_array(value, subject, wanted_kind)
-    flatten(value)  # refuses a cycle
-    # optree, unlike `jax.tree.map`, keeps the order of dicts.
-    return flatten_in_order(value, is_number_list)[1].unflatten(
-        _to_array(leaf, below(subject, keys), wanted_kind)
-        for keys, leaf in jax.tree.leaves_with_path(value, is_number_list)
-    )
-
-
-@dataclasses.dataclass(eq=False)
-class Converter(Declared):
-    """Runs the user's converter, and gives the value its role."""
-
-    own: Callable[[Any], object] | None = None
-    subject: str = "field"
-    # Asked at the first conversion, when the names in the field's annotation exist.
-    wanted_kind: _WantedKind = lambda: None
-
-    def __call__(self, value: Any) -> Any:
-        if self.own is not None:
-            value = self.own(value)
-        if self.role == "array" and self.bounds is None:
-            value = _to_arrays(value, self.subject, self.wanted_kind)
-        elif self.role == "array":
-            # Under jit a number would become a tracer, whose bounds cannot be checked.
-            with jax.ensure_compile_time_eval():
-                value = _to_arrays(value, self.subject, self.wanted_kind)
-        if self.role == "static" or (self.role == "auto" and not is_data(value)):
-            return box(value, self.subject)
-        return value
-
-
-def _convert_arrays_early(module: eqx.Module) -> None:
-    """Let `__post_init__` compute with arrays: Equinox converts only after it."""
-    state = vars(module)
-    for field in dataclasses.fields(module):  # pyright: ignore[reportArgumentType]
-        convert = field.metadata.get("converter")
-        if not isinstance(convert, Converter) or field.name not in state:
-            continue
-        # A user's converter must run just once, so its field has to wait.
-        if convert.role == "array" and convert.own is None:
-            # What cannot be converted yet, `__post_init__` may still replace.
-            with (
-                contextlib.suppress(TypeError, ValueError),
-                jax.ensure_compile_time_eval(),
-            ):
-                state[field.name] = convert(state[field.name])
-
-
-def add_checks(owner: type) -> None:
-    """Let our checks run before a class's `__check_init__`, unless they do already.
-
-    Equinox calls that of each base after converting, the most derived first.
+    Attributes:
+        options: The options as they were written.
+        constraints: Its `trainable`, `bounds` and `transform`, inherited ones included.
     """
-    own = vars(owner).get("__check_init__")
-    if hasattr(own, "written_by_user"):
+
+    __slots__ = ("constraints", "options")
+
+    def __init__(self, role: Role, options: Mapping[str, Any]) -> None:
+        for_equinox = _without(options, (*_CONSTRAINTS, "converter", "factory"))
+        for_equinox["metadata"] = options.get("metadata") or {}
+        if "factory" in options:
+            for_equinox["default_factory"] = options["factory"]
+        elif "default" in options and type(options["default"]).__hash__ is None:
+            # Dataclasses refuse such a default, since instances would share it.
+            default = for_equinox.pop("default")
+            for_equinox["default_factory"] = functools.partial(detach, default)
+        converter = Converter(role, own=options.get("converter"))
+        converter.is_hidden = not options.get("repr", True)
+        plain = eqx.field(converter=converter, static=role == "static", **for_equinox)
+        for slot in dataclasses.Field.__slots__:  # pyright: ignore[reportAttributeAccessIssue]
+            setattr(self, slot, getattr(plain, slot))
+        self.options = options
+        self.constraints = {n: options[n] for n in _CONSTRAINTS if n in options}
+
+    @property
+    def converter(self) -> Converter:
+        return self.metadata["converter"]
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.converter.subject = f"{owner.__name__}.{name}"
+        self.converter.read_hint = functools.cache(lambda: array_hint(owner, name))
+        open_boxes_on_read(owner, before_post_init=convert_arrays_early)
+        if self.constraints:
+            _pass_on_constraints(owner)
+        if self.constraints.get("bounds") is not None:
+            add_checks(owner)
+
+    def __setattr__(self, attribute: str, value: object) -> None:
+        # `dataclasses` names a field once the class exists. That is after
+        # `__init_subclass__` has added what is inherited, and after `__set_name__`,
+        # whose errors Python 3.11 hides behind a `RuntimeError`.
+        if attribute == "name" and hasattr(self, "metadata"):  # not while it is made
+            self._parse_constraints()
+        super().__setattr__(attribute, value)
+
+    def _parse_constraints(self) -> None:
+        converter, subject = self.converter, self.converter.subject
+        trainable, bounds, transform = map(self.constraints.get, _CONSTRAINTS)
+        if bounds is not None and transform is not None:
+            raise ValueError(
+                f"{subject} has both bounds and a transform. Drop one, or use a "
+                "transform that keeps the bounds."
+            )
+        converter.trainable = trainable is not False
+        if bounds is not None:
+            converter.bounds = Bounds.parse(bounds, subject)
+        if transform is not None:
+            converter.transform = parse_transform(transform, subject)
+
+    def __hash__(self) -> int:
+        # No class hears of a marker in an annotation. But `Annotated` hashes its
+        # arguments for a cache, and lets any error through but a `TypeError`.
+        if self.name is None:
+            raise ValueError(
+                "A marker has no effect inside Annotated[...]. It goes after the "
+                "equals sign, as in `x: Array = jarp.array(trainable=False)`."
+            )
+        return id(self)
+
+
+def _declarations(cls: type, name: str) -> list[dataclasses.Field[Any]]:
+    """Each declaration of a field in the bases of a class, the most derived last."""
+    fields = (
+        vars(base).get("__dataclass_fields__", {}).get(name)
+        for base in reversed(cls.__mro__[1:])
+    )
+    return list(dict.fromkeys(filter(None, fields)))
+
+
+def _merged_constraints(fields: Iterable[object]) -> dict[str, Any]:
+    """The constraints that hold after all these declarations of one field."""
+    merged: dict[str, Any] = {}
+    for field in fields:
+        stated = field.options if isinstance(field, Marker) else {}
+        if "bounds" in stated or "transform" in stated:  # either replaces both
+            merged = _without(merged, ("bounds", "transform"))
+        merged |= {name: stated[name] for name in _CONSTRAINTS if name in stated}
+    return {k: v for k, v in merged.items() if v is not None and v is not True}
+
+
+def _as_marker(given: object, inherited: Marker) -> Marker:
+    """The marker for a field that is declared again with a default or a plain field."""
+    if isinstance(given, dataclasses.Field):
+        names = "default", "default_factory", "init", "repr", "compare", "kw_only"
+        options = {name: getattr(given, name) for name in names}
+        options = {k: v for k, v in options.items() if v is not dataclasses.MISSING}
+        options["converter"] = given.metadata.get("converter")
+        options["metadata"] = _without(given.metadata, ["converter"])
+    elif given is dataclasses.MISSING:
+        options = _without(inherited.options, _CONSTRAINTS)
+    else:
+        options = _without(inherited.options, (*_CONSTRAINTS, *_DEFAULTS))
+        options["default"] = given
+    return Marker(inherited.converter.role, options)
+
+
+def _inherit_constraints(cls: type, name: str) -> None:
+    """Let a field that `cls` declares again keep the constraints that it had."""
+    earlier = _declarations(cls, name)
+    given: Any = vars(cls).get(name, dataclasses.MISSING)
+    is_static = isinstance(given, dataclasses.Field) and given.metadata.get("static")
+    if is_static or not _merged_constraints(earlier):
         return
-
-    def __check_init__(self: eqx.Module) -> None:
-        if _most_derived_with_checks(type(self)) is owner:
-            check_new_module(self)
-        if own is not None:
-            own(self)
-
-    __check_init__.written_by_user = own  # pyright: ignore[reportFunctionMemberAccess]
-    owner.__check_init__ = __check_init__  # pyright: ignore[reportAttributeAccessIssue]
+    if not isinstance(given, Marker):
+        markers = [field for field in earlier if isinstance(field, Marker)]
+        given = _as_marker(given, markers[-1])
+        setattr(cls, name, given)
+    given.constraints = _merged_constraints([*earlier, given])
+    given.__set_name__(cls, name)
 
 
-def _most_derived_with_checks(cls: type) -> type | None:
-    checks = ((base, vars(base).get("__check_init__")) for base in cls.__mro__)
-    return next((base for base, x in checks if hasattr(x, "written_by_user")), None)
-
-
-def _warn_of_lost_options(cls: type) -> None:
-    """A field that is declared again keeps none of its options, as in any dataclass."""
-    for name in annotations_of(cls):
-        bases = (
-            b for b in cls.__mro__[1:] if name in getattr(b, "__dataclass_fields__", ())
-        )
-        if (before := declared_by(next(bases, object)).get(name)) is None:
-            continue
-        new = vars(cls).get(name)
-        written = new.options if isinstance(new, Marker) else {}
-        lost = {}
-        if not before.trainable and "trainable" not in written:
-            lost["trainable=False"] = "trainable=True"
-        if written.keys().isdisjoint({"bounds", "transform"}):
-            for option in ("bounds", "transform"):
-                if getattr(before, option) is not None:
-                    lost[option] = f"{option}=None"
-        if lost and not getattr(new, "metadata", {}).get("static"):
-            warn(
-                f"{cls.__name__}.{name} is declared again, and so loses its "
-                f"{' and '.join(lost)}. Repeat that in its marker, or write "
-                f"{', '.join(lost.values())} there if this is meant."
+def _refuse_lost_constraints(cls: type, name: str, field: object) -> None:
+    """Dataclasses take a field whole from the first base that has it."""
+    if isinstance(field, dataclasses.Field) and field.metadata.get("static"):
+        return
+    kept = field.constraints if isinstance(field, Marker) else {}
+    for option, value in _merged_constraints(_declarations(cls, name)).items():
+        if kept.get(option) is not value:
+            raise TypeError(
+                f"{cls.__name__}.{name} would lose the {option}= that one of its bases "
+                "gives it, since a dataclass takes a field from the first base that "
+                f"has it. Declare {name} again in {cls.__name__}, which keeps the "
+                "options of all its bases."
             )
 
 
-def _watch_subclasses(owner: Any) -> None:
-    """Give `owner` an `__init_subclass__` that warns, unless it has or inherits one."""
-    if any(
-        hasattr(vars(b).get("__init_subclass__"), "replaces") for b in owner.__mro__
-    ):
+def _pass_on_constraints(owner: Any) -> None:
+    """Give `owner` an `__init_subclass__` that keeps constraints, unless it has one."""
+    hooks = (vars(base).get("__init_subclass__") for base in owner.__mro__)
+    if any(hasattr(hook, "written_by_user") for hook in hooks):
         return
     own = vars(owner).get("__init_subclass__")
 
@@ -198,87 +201,41 @@ def _watch_subclasses(owner: Any) -> None:
             super(owner, cls).__init_subclass__(**kwargs)
         else:
             own.__get__(None, cls)(**kwargs)
-        if "__jarp_has_warned__" not in vars(cls):  # a decorator builds it once more
-            cls.__jarp_has_warned__ = True
-            _warn_of_lost_options(cls)
+        inherited = {}
+        for base in reversed(cls.__mro__[1:]):
+            inherited |= getattr(base, "__dataclass_fields__", {})
+        declared_again = annotations_of(cls)
+        for name, field in inherited.items():
+            if name in declared_again:
+                _inherit_constraints(cls, name)
+            else:
+                _refuse_lost_constraints(cls, name, field)
 
     owner.__init_subclass__ = hook = classmethod(__init_subclass__)
-    hook.replaces = own  # pyright: ignore[reportAttributeAccessIssue]
+    hook.written_by_user = own  # pyright: ignore[reportAttributeAccessIssue]
 
 
-def support_markers(owner: type) -> None:
-    open_boxes_on_read(owner, before_post_init=_convert_arrays_early)
-
-
-class Marker(dataclasses.Field):
-    """A dataclass field that prepares the class it is declared in."""
-
-    __slots__ = ("options",)
-    options: DataOptions  # as they were written
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        converter: Converter = self.metadata["converter"]
-        converter.subject = f"{owner.__name__}.{name}"
-        converter.wanted_kind = functools.cache(lambda: inexact_kind(owner, name))
-        support_markers(owner)
-        if self.options.get("bounds") is not None:
-            add_checks(owner)
-        if not self.options.keys().isdisjoint(_CONSTRAINTS):
-            _watch_subclasses(owner)
-
-    def __setattr__(self, attribute: str, value: object) -> None:
-        # `dataclasses` names the field just after `__set_name__`, whose own errors
-        # Python 3.11 would hide behind a `RuntimeError`.
-        is_named = attribute == "name" and hasattr(self, "metadata")  # else a bare copy
-        if is_named:
-            self._read_constraints(self.metadata["converter"])
-        super().__setattr__(attribute, value)
-
-    def _read_constraints(self, converter: Converter) -> None:
-        bounds, transform = self.options.get("bounds"), self.options.get("transform")
-        if bounds is not None and transform is not None:
-            raise ValueError(
-                f"{converter.subject} has both bounds and a transform. Drop one, or "
-                "use a transform that keeps the bounds."
-            )
-        if bounds is not None:
-            converter.bounds = Bounds.parse(bounds, converter.subject)
-        if transform is not None:
-            converter.transform = parse_transform(transform, converter.subject)
-
-
-def _marker(role: Role, options: DataOptions) -> Any:
+def _marker(role: Role, options: Mapping[str, Any]) -> Any:
     known = (FieldOptions if role == "static" else DataOptions).__annotations__
     if unknown := options.keys() - known.keys():
+        kind = "static field" if role == "static" else "field"
         raise TypeError(
-            f"Unknown {'static ' * (role == 'static')}field option {min(unknown)!r}; "
-            f"the options are {', '.join(known)}."
+            f"Unknown {kind} option {min(unknown)!r}; the options are "
+            f"{', '.join(known)}."
         )
-    if not isinstance(trainable := options.get("trainable", True), bool):
+    trainable = options.get("trainable", True)
+    if not isinstance(trainable, bool):
         raise TypeError(f"trainable={trainable!r} is not valid; use True or False.")
-    if len(given := options.keys() & {"default", "default_factory", "factory"}) > 1:
-        raise ValueError(f"Give only one of {' and '.join(sorted(given))}.")
-    rest: dict[str, Any] = {**options, "metadata": options.get("metadata") or {}}
-    if "factory" in rest:
-        rest["default_factory"] = rest.pop("factory")
-    elif "default" in rest and type(rest["default"]).__hash__ is None:
-        # Dataclasses refuse such a default, for instances would share it.
-        rest["default_factory"] = functools.partial(detach, rest.pop("default"))
-    for name in _CONSTRAINTS:
-        rest.pop(name, None)
-    converter = Converter(role, trainable, own=rest.pop("converter", None))
-    plain = eqx.field(converter=converter, static=role == "static", **rest)
-    marker = Marker.__new__(Marker)
-    marker.options = options
-    for slot in dataclasses.Field.__slots__:  # pyright: ignore[reportAttributeAccessIssue]
-        setattr(marker, slot, getattr(plain, slot))
-    return marker
+    defaults = [name for name in _DEFAULTS if name in options]
+    if len(defaults) > 1:
+        raise ValueError(f"Give only one of {' and '.join(defaults)}.")
+    return Marker(role, options)
 
 
 def array(**options: Unpack[DataOptions]) -> Any:
     """Declare a field that is always data.
 
-    A number, a NumPy array or a nested list of numbers becomes one JAX array that
+    A number, a NumPy array or a nested list of scalars becomes one JAX array that
     is not weakly typed. `None` and `jax.ShapeDtypeStruct` pass. Any other PyTree
     keeps its structure and has its leaves converted. Python numbers and NumPy arrays
     become floats, or complex, if the annotation asks for that and no value is lost. The
@@ -305,7 +262,7 @@ def static(**options: Unpack[FieldOptions]) -> Any:
         >>> jax.tree.leaves(Solver(2)), Solver(2) == Solver(2.0)
         ([], False)
     """
-    return _marker("static", {**options})
+    return _marker("static", options)
 
 
 def auto(**options: Unpack[DataOptions]) -> Any:

@@ -3,6 +3,7 @@
 import copy
 import copyreg
 import dataclasses
+import functools
 import html
 import re
 import types
@@ -11,17 +12,12 @@ from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, dataclass_transfo
 
 import equinox as eqx
 
+from jarp_eqx._classes._checks import add_checks
+from jarp_eqx._classes._conversion import Converter, convert_arrays_early
 from jarp_eqx._classes._derived import forget
-from jarp_eqx._classes._fields import (
-    Converter,
-    add_checks,
-    array,
-    auto,
-    field,
-    static,
-    support_markers,
-)
+from jarp_eqx._classes._fields import array, auto, field, static
 from jarp_eqx._classes._replace import replace
+from jarp_eqx._classes._storage import open_boxes_on_read
 from jarp_eqx._typecheck import Hint, annotations_of, enclosing_names
 from jarp_eqx.tree._describe import describe
 
@@ -154,15 +150,19 @@ class Module(eqx.Module, metaclass=ModuleMeta):
 
     __jarp_kind__ = "frozen"
 
+    # Equinox wraps a plain method in a module as soon as it is looked up. That flattens
+    # `self` without our guard, and a cycle in it would break JAX for the whole process.
+    @functools.partialmethod
     def _repr_html_(self) -> str | None:
         """The `describe` table, for notebooks, unless the class has its own display."""
         if inherited := getattr(super(), "_repr_html_", None):
             return inherited()
         cls = type(self)
-        own = [name for name in dir(cls) if re.fullmatch(r"_repr_\w+_", name)]
-        if len(own) > 1 or cls.__repr__ is not eqx.Module.__repr__:
+        displays = [name for name in dir(cls) if re.fullmatch(r"_repr_\w+_", name)]
+        if len(displays) > 1 or cls.__repr__ is not eqx.Module.__repr__:
             return None
-        return f"<code>{html.escape(cls.__name__)}</code>{describe(self)._repr_html_()}"
+        table = describe(self)._repr_html_()
+        return f"<code>{html.escape(cls.__name__)}</code>{table}"
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         reduced = super().__reduce_ex__(max(int(protocol), 2))
@@ -200,7 +200,7 @@ class Module(eqx.Module, metaclass=ModuleMeta):
             super().__delattr__(name)
 
 
-support_markers(Module)
+open_boxes_on_read(Module, before_post_init=convert_arrays_early)
 
 
 def _assign(module: Module, name: str, value: object) -> None:

@@ -4,6 +4,7 @@ Equinox flattens a module from its `__dict__` and unflattens into it, so JAX see
 the box and a field keeps its role through any transform.
 """
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import equinox as eqx
 import jax
 
-from jarp_eqx._core._arrays import flatten, is_shaped
+from jarp_eqx._core._arrays import flatten
 from jarp_eqx._core._metadata import (
     EXACT_TYPES,
     Box,
@@ -53,25 +54,29 @@ class MutableBox(Box):
         return self.holder() is module
 
 
+def refuse_arrays(metadata: object, subject: str) -> None:
+    for leaf in flatten(metadata)[0]:
+        if eqx.is_array(leaf):
+            raise TypeError(
+                f"{subject} is metadata, but holds the array {short(leaf)}. Use "
+                "array(), or convert it to Python values with .tolist()."
+            )
+
+
 def box(value: object, subject: str) -> Box:
     """Wrap the value of a field as metadata, if it can be that."""
     if type(value) in EXACT_TYPES or type(value) is float:
         return Box(value)
     try:
-        parts = list(atoms(value))
+        items = list(atoms(value))
     except RecursionError:
         raise RecursionError(f"{subject}: the value contains itself.") from None
-    for part in parts:
-        for leaf in flatten(part)[0]:
-            if is_shaped(leaf) and not isinstance(leaf, jax.ShapeDtypeStruct):
-                raise TypeError(
-                    f"{subject} is metadata, but holds the array {short(leaf)}. Use "
-                    "array(), or convert it to Python values with .tolist()."
-                )
-        if not is_hashable(part):
+    for item in items:
+        refuse_arrays(item, subject)
+        if not is_hashable(item):
             raise TypeError(
                 f"{subject} is metadata, but holds an unhashable "
-                f"{type(part).__name__}, whose changes could not be noticed. Use a "
+                f"{type(item).__name__}, whose changes could not be noticed. Use a "
                 "tuple, list, dict, set or dataclass, or give the class a __hash__."
             )
     return MutableBox(value) if can_change(value) else Box(value)
@@ -85,18 +90,20 @@ def _hold(module: eqx.Module, name: str, live: object) -> None:
 
 
 def _notice_changes(module: eqx.Module, state: dict[str, object]) -> None:
+    """Give a new box to each value that was changed in place."""
     for name, stored in list(state.items()):
-        if type(stored) is MutableBox:
-            current = stored.live if stored.is_held_by(module) else stored.value
-            if not stored.is_nested and (
-                current is stored.value or has_same_items(current, stored.value)
-            ):
-                continue
-            if fingerprint(current) != stored.key:
-                _hold(module, name, current)
+        if type(stored) is not MutableBox:
+            continue
+        current = stored.live if stored.is_held_by(module) else stored.value
+        is_untouched = not stored.is_nested and (
+            current is stored.value or has_same_items(current, stored.value)
+        )
+        if not is_untouched and fingerprint(current) != stored.key:
+            _hold(module, name, current)
 
 
 def _open(module: eqx.Module, name: str, stored: MutableBox) -> object:
+    """Give the module's own value. One that unflatten made gets a copy first."""
     if stored.is_held_by(module):
         return stored.live
     live = detach(stored.value)
@@ -108,9 +115,13 @@ def open_boxes_on_read(
     owner: type, before_post_init: Callable[[eqx.Module], None]
 ) -> None:
     """Give `owner` a `__getattribute__` that hides the boxes, unless it has one."""
-    if hasattr(owner.__getattribute__, "replaces"):
+    if hasattr(owner.__getattribute__, "written_by_user"):
         return
     own = vars(owner).get("__getattribute__")
+
+    def run_post_init(self: Any, method: Any, /, *args: Any, **kwargs: Any) -> None:
+        before_post_init(self)
+        return method(*args, **kwargs)
 
     def __getattribute__(self: Any, name: str) -> Any:
         if name == "__dict__":  # flatten starts here
@@ -118,8 +129,8 @@ def open_boxes_on_read(
             if MutableBox.in_use and MutableBox in map(type, state.values()):
                 _notice_changes(self, state)
             return state
-        if name == "inference" and (wanted := inference_mode_wants()) is not None:
-            _refuse_hidden_flags(self, wanted)
+        if name == "inference":
+            _refuse_unreachable_flags(self, inference_mode_wants())
         value = own(self, name) if own else super(owner, self).__getattribute__(name)
         if type(value) is Box:
             return value.value
@@ -128,26 +139,31 @@ def open_boxes_on_read(
         if name == "__reduce_ex__":  # copy and pickle start here
             _notice_changes(self, _raw_attribute(self, "__dict__"))
         elif name == "__post_init__":
-            return lambda *a, **k: (before_post_init(self), value(*a, **k))[1]
+            return functools.partial(run_post_init, self, value)
         return value
 
-    __getattribute__.replaces = own  # pyright: ignore[reportFunctionMemberAccess]
+    __getattribute__.written_by_user = own  # pyright: ignore[reportFunctionMemberAccess]
     owner.__getattribute__ = __getattribute__  # pyright: ignore[reportAttributeAccessIssue]
 
 
-def _refuse_hidden_flags(module: eqx.Module, wanted: bool) -> None:
+def _refuse_unreachable_flags(module: eqx.Module, wanted: bool | None) -> None:
     """Raise if `equinox.nn.inference_mode` would leave a flag here as it was.
 
     It edits leaves, and cannot be made to edit anything else. But it asks every node
-    for its `inference`, which gives a marked module the chance to refuse.
+    for its `inference`, which gives a marked module the chance to refuse. `wanted` is
+    the value that it is setting, or `None` if someone else is asking.
     """
-    found = parts(module, opens=holds_nodes)
-    for part in found:
-        is_flag = part.name == "inference" and part.in_metadata
-        is_flag &= type(part.value) is bool and not isinstance(
-            found[part.parent].value, dict
-        )
-        if is_flag and (part.value != wanted or part.parent == 0):
+    if wanted is None:
+        return
+    all_parts = parts(module, opens=holds_nodes)
+    for part in all_parts:
+        if part.name != "inference" or not part.in_metadata:
+            continue
+        is_dict_item = isinstance(all_parts[part.parent].value, dict)
+        if is_dict_item or type(part.value) is not bool:
+            continue
+        # Equinox fails on the module's own flag even if that has the wanted value.
+        if part.value != wanted or part.parent == 0:
             raise ValueError(
                 f"inference_mode cannot switch {type(module).__name__}.{part.path}, "
                 "since a static() or auto() field holds it. Use "

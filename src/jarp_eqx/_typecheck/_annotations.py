@@ -1,13 +1,12 @@
 """Read annotations, and resolve the names in them."""
 
-import contextlib
 import dataclasses
 import inspect
 import re
 import sys
 import types
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jaxtyping
@@ -102,11 +101,11 @@ class Namespace(NamedTuple):
                 )["value"]
             except Exception as error:  # evaluating a string can raise anything
                 name = error.name if isinstance(error, NameError) else None
+                # `Any` cannot stand for every name, as in `Any(1)`.
+                is_from_any = bool(unknown) and not isinstance(error, ValueError)
                 if name and name not in unknown:
                     unknown[name] = Any
-                elif _exists_only_for_type_checkers(error) or (
-                    unknown and not isinstance(error, ValueError)  # as in `Any(1)`
-                ):
+                elif is_from_any or _exists_only_for_type_checkers(error):
                     return Any
                 else:
                     error.add_note(f"Correct the annotation of {self.subject}.")
@@ -119,9 +118,8 @@ def _dtype_names(hint: Hint, seen: set[int]) -> Iterator[str]:
         return
     seen.add(id(hint))
     if isinstance(hint, type) and issubclass(hint, jaxtyping.AbstractArray):
-        yield from (
-            map(str, hint.dtypes) if isinstance(hint.dtypes, tuple | list) else ["int"]
-        )
+        is_any = not isinstance(hint.dtypes, tuple | list)
+        yield from ["int"] if is_any else map(str, hint.dtypes)
     elif hint is jaxtyping.Array:
         yield "int"
     elif hasattr(type(hint), "__value__"):  # made by a `type` statement
@@ -130,14 +128,31 @@ def _dtype_names(hint: Hint, seen: set[int]) -> Iterator[str]:
         yield from _dtype_names(argument, seen)
 
 
-def inexact_kind(owner: type, name: str) -> type[float | complex] | None:
-    """What a field's annotation asks for, if it takes no integers."""
-    # A plain Equinox module is not checked, and may have any annotation at all.
-    with contextlib.suppress(Exception):
+class ArrayHint(NamedTuple):
+    """What the annotation of an `array()` field says about converting its value.
+
+    Attributes:
+        kind: What numbers become, if the annotation takes no integers.
+        is_list: Whether it asks for a list of arrays, and not for one array.
+    """
+
+    kind: type[float | complex] | None = None
+    is_list: bool = False
+
+
+def array_hint(owner: type, name: str) -> ArrayHint:
+    """Read the annotation of a field. `owner` is the class whose body declares it."""
+    try:
         hint = Namespace.of_field(owner, name).resolve(annotations_of(owner)[name])
-        names = " ".join(_dtype_names(hint, set()))
-        if "int" not in names:
-            return (
-                float if "float" in names else complex if "complex" in names else None
-            )
-    return None
+        dtypes = " ".join(_dtype_names(hint, set()))
+    except Exception:  # a plain Equinox module may have any annotation at all
+        return ArrayHint()
+    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    choices = typing.get_args(hint) if is_union else [hint]
+    origins = {typing.get_origin(x) for x in choices if x is not types.NoneType}
+    is_list = bool(dtypes) and origins <= {list, Sequence}
+    if not dtypes or "int" in dtypes:
+        return ArrayHint(None, is_list)
+    if "float" in dtypes:
+        return ArrayHint(float, is_list)
+    return ArrayHint(complex if "complex" in dtypes else None, is_list)

@@ -6,14 +6,14 @@ import functools
 import inspect
 import re
 import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import jax
 import jaxtyping
 
 from jarp_eqx._internals import array_refusal
-from jarp_eqx._text import described
+from jarp_eqx._text import HIDDEN, described
 from jarp_eqx._typecheck._annotations import Hint
 
 _T = TypeVar("_T")
@@ -31,12 +31,17 @@ class Mismatch(NamedTuple):
     reason: str = ""
     fix: str = "Pass a value that fits, or correct the annotation."
     is_array: bool = False  # whether an array was both expected and given
+    is_hidden: bool = False  # whether the value lies in a `repr=False` field
 
     def error(self, prefix: str = "") -> jaxtyping.TypeCheckError:
         reason, fix = _namesake(self.hint, self.value) or (self.reason, self.fix)
+        given = described(self.value)
+        if self.is_hidden and not self.is_array:  # an array shows only its type
+            given = f"{HIDDEN} ({type(self.value).__name__})"
+        if reason:
+            given += f"; {reason}"
         return jaxtyping.TypeCheckError(
-            f"{prefix}{self.path}: expected {hint_text(self.hint)}, "
-            f"got {described(self.value)}{reason and f'; {reason}'}. {fix}"
+            f"{prefix}{self.path}: expected {hint_text(self.hint)}, got {given}. {fix}"
         )
 
 
@@ -91,6 +96,11 @@ def _names_only(axes: str) -> Hint:
     return any_array(re.sub(r"\S*[^\s\w#*=.]\S*", "_", axes))
 
 
+def bound_names(axes: str) -> list[str]:
+    """The names that a string of axes binds, which those in "n+1" are not."""
+    return re.findall(r"\w+", _names_only(axes).dim_str)
+
+
 @functools.cache
 def _scope_with(names: tuple[str, ...]) -> Callable[..., Any]:
     """jaxtyping looks up an axis "{k}" among the arguments of a `jaxtyped` function."""
@@ -111,13 +121,28 @@ class Axes:
     jaxtyping holds the sizes in a scope that cannot be read, copied or left for a
     while. Showing it the same arrays again rebuilds that scope. So we can try an
     alternative, wait for a coroutine, share a module's names, and say who set one.
+
+    Attributes:
+        variables: What an axis "{k}" reads.
+        declared: The names that some annotation binds. An expression with any other
+            name is an error. `None` lets it pass.
+        passed: The path of each array that has passed.
+        unresolved: The errors of the axes that cannot be worked out yet, as when "n+1"
+            stands before the "n" that it needs.
+        waiting: The values that had such axes, to be checked again.
     """
 
-    __slots__ = ("passed", "variables")
+    __slots__ = ("declared", "passed", "unresolved", "variables", "waiting")
 
-    def __init__(self, variables: Mapping[str, object] | None = None) -> None:
-        self.variables = variables  # what an axis "{k}" reads
-        self.passed: dict[tuple[Hint, ShapeAndDtype], str] = {}  # the path of each
+    def __init__(
+        self,
+        variables: Mapping[str, object] | None = None,
+        declared: Container[str] | None = None,
+    ) -> None:
+        self.variables, self.declared = variables, declared
+        self.passed: dict[tuple[Hint, ShapeAndDtype], str] = {}
+        self.unresolved: list[tuple[Hint, Exception]] = []
+        self.waiting: list[tuple[Walk, object, str]] = []
 
     def run(self, job: Callable[[], _T]) -> _T:
         """Call `job` in a new jaxtyping scope that knows the names bound so far."""
@@ -134,27 +159,44 @@ class Axes:
 
     def check(self, items: Iterable[tuple[Walk, object, str]]) -> Mismatch | None:
         """Check values, each with its walk and its path. Call this inside `run`."""
-        waiting = []
         for walk, value, path in items:
-            try:
-                if mismatch := walk(value, path, self):
-                    return mismatch
-            except jaxtyping.AnnotationError:  # "n+1" stands before the "n" it needs
-                waiting.append((walk, value, path))
-        for walk, value, path in waiting:
-            with contextlib.suppress(jaxtyping.AnnotationError):
-                if mismatch := walk(value, path, self):
-                    return mismatch
+            self.unresolved.clear()
+            if mismatch := walk(value, path, self):
+                return mismatch
+            if self.unresolved:
+                self.waiting.append((walk, value, path))
+        for walk, value, path in self.waiting:  # now that more names are bound
+            self.unresolved.clear()
+            if mismatch := walk(value, path, self):
+                return mismatch
+            for hint, error in self.unresolved:
+                self._refuse_unknown_name(hint, error, path)
         return None
+
+    def _refuse_unknown_name(self, hint: Hint, error: Exception, path: str) -> None:
+        """Raise for a typo, but not for a name that is unbound as its array is None."""
+        if self.declared is None or not isinstance(error.__cause__, NameError):
+            return
+        name, text = error.__cause__.name, hint_text(hint)
+        if name not in self.declared or f"{{{name}" in text:
+            raise jaxtyping.AnnotationError(
+                f"{path}: the annotation {text} uses the name {name!r}, which nothing "
+                "defines. Correct it: a plain name is an axis of another annotation, "
+                "and a name in braces is a field or an argument."
+            )
 
     def match(self, hint: Hint, array: Any, path: str) -> str:
         """Bind the axes of one array, or say why it does not fit."""
-        if reason := self._refusal(hint, array):
+        try:
+            reason = self._refusal(hint, array)
+        except jaxtyping.AnnotationError as error:
+            self.unresolved.append((hint, error))
+            reason = self._refusal(_names_only(hint.dim_str), array)
+        if reason:
             return reason
         if hint.dim_str and hasattr(array, "shape"):
-            self.passed.setdefault(
-                (hint, ShapeAndDtype(tuple(array.shape), array.dtype)), path
-            )
+            shape = ShapeAndDtype(tuple(array.shape), array.dtype)
+            self.passed.setdefault((hint, shape), path)
         return ""
 
     def _refusal(self, hint: Hint, array: object) -> str:
@@ -173,7 +215,8 @@ class Axes:
                 return not axes.run(lambda: isinstance(array, hint))
             return False
 
-        for part in (_names_only(hint.dim_str), hint):  # first "n", and then "n+1"
+        # Find the fewest arrays that make it clash: first in "n", and then in "n+1".
+        for part in (_names_only(hint.dim_str), hint):
             key = functools.partial(clashes, part)
             count = bisect.bisect_left(range(len(passed) + 1), True, key=key)
             if count <= len(passed):
@@ -183,6 +226,7 @@ class Axes:
     def _with(self, passed: Mapping[tuple[Hint, ShapeAndDtype], str]) -> "Axes":
         axes = Axes(self.variables)
         axes.passed.update(passed)
+        axes.unresolved = self.unresolved
         return axes
 
     def attempt(self, walk: Walk, value: object, path: str) -> "Mismatch | Axes":

@@ -1,8 +1,4 @@
-"""Turn an annotation into a walk over the value.
-
-A walk reaches every item of a container, where beartype samples one. jaxtyping or
-beartype judges each value that we do not look into.
-"""
+"""Compile an annotation to a walk over the value."""
 
 import collections
 import contextlib
@@ -12,186 +8,31 @@ import types
 import typing
 import weakref
 from collections import abc
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 import equinox as eqx
-import jax
 import jaxtyping
 
-from jarp_eqx._core._paths import below
-from jarp_eqx._internals import ignoring
 from jarp_eqx._typecheck._annotations import Hint, Namespace, annotations_of
-from jarp_eqx._typecheck._axes import Axes, Mismatch, Walk, hint_text
+from jarp_eqx._typecheck._axes import Axes, Mismatch, Walk, bound_names, hint_text
 from jarp_eqx._typecheck._modules import Fields, Leading, batch_walk, module_walk
-
-
-def accept(value: object, path: str, axes: Axes) -> None:
-    """The walk of an annotation that says nothing that can be checked."""
-
-
-def _is_array_like(value: object) -> bool:
-    return hasattr(value, "shape") and hasattr(value, "dtype")
-
-
-def array_walk(hint: Hint) -> Walk:
-    def walk(value: object, path: str, axes: Axes) -> Mismatch | None:
-        try:
-            reason = axes.match(hint, value, path)
-        except AttributeError:
-            if not isinstance(value, eqx.Module) or _is_array_like(value):
-                raise
-            name = type(value).__name__
-            fix = f"For a batch of modules, write jarp.Batch[{name}, {hint.dim_str!r}]."
-            return Mismatch(path, hint, value, f"{name} is not an array", fix)
-        if not reason:
-            return None
-        return Mismatch(path, hint, value, reason, is_array=eqx.is_array(value))
-
-    return walk
-
-
-def beartype_walk(hint: Hint) -> Walk:
-    # Importing beartype is slow, so it waits for the first check.
-    from beartype import BeartypeConf
-    from beartype.door import is_bearable
-    from beartype.roar import BeartypeException, BeartypeWarning
-
-    conf, known = BeartypeConf(is_pep484_tower=True), hint
-    if typing.get_origin(hint) is type and typing.get_args(hint):
-        # beartype knows `type[A]` by its text, and would keep the first class named A.
-        known = typing.Type[typing.get_args(hint)]  # noqa: UP006
-
-    try:
-        # beartype warns about older spellings of a hint when it first sees them.
-        with ignoring(BeartypeWarning):
-            is_bearable(None, known, conf=conf)
-    except BeartypeException:  # a hint that it cannot check, such as a protocol
-        return accept
-    except Exception:  # a user's validator, which did not expect our `None`
-        pass
-
-    def walk(value: object, path: str, axes: Axes) -> Mismatch | None:
-        fits = type(value) is hint or is_bearable(value, known, conf=conf)
-        return None if fits else Mismatch(path, hint, value)
-
-    return walk
-
-
-COLLECTIONS = (
-    *(list, set, frozenset, collections.deque),
-    *(abc.Sequence, abc.MutableSequence, abc.Set, abc.MutableSet),
-    *(abc.Collection, abc.Container, abc.Iterable, abc.Reversible),
-    *(abc.KeysView, abc.ValuesView, abc.ItemsView, collections.Counter),
+from jarp_eqx._typecheck._walks import (
+    COLLECTIONS,
+    MAPPINGS,
+    accept,
+    all_walk,
+    array_walk,
+    beartype_walk,
+    collection_walk,
+    has_shape_and_dtype,
+    hidden_walk,
+    leaves_walk,
+    mapping_walk,
+    tuple_walk,
+    undone_if_refused,
+    union_walk,
 )
-MAPPINGS = (
-    *(dict, collections.OrderedDict, collections.defaultdict, collections.ChainMap),
-    *(abc.Mapping, abc.MutableMapping),
-)
-
-# The items of a container: for each its walk, its value, and its index or key.
-_Items = Iterable[tuple[Walk, object, object]]
-
-
-def _container_walk(hint: Hint, items: Callable[[Any], _Items | None]) -> Walk:
-    """`items` returns `None` for a container of the wrong length."""
-    origin: Hint = typing.get_origin(hint)
-
-    def walk(value: object, path: str, axes: Axes) -> Mismatch | None:
-        found = items(value) if isinstance(value, origin) else None
-        if found is None:
-            return Mismatch(path, hint, value)
-        for walk_item, item, key in found:
-            if mismatch := walk_item(item, f"{path}.{key}", axes):
-                return mismatch
-        return None
-
-    return walk
-
-
-def collection_walk(hint: Hint, item: Walk) -> Walk:
-    def items(value: object) -> _Items:
-        if item is accept or not isinstance(value, abc.Collection):
-            return ()
-        if isinstance(value, Iterator):  # looking at its items would use them up
-            return ()
-        return ((item, x, index) for index, x in enumerate(value))
-
-    return _container_walk(hint, items)
-
-
-def mapping_walk(hint: Hint, key: Walk, item: Walk) -> Walk:
-    def items(value: abc.Mapping[object, object]) -> _Items:
-        for k, x in value.items():
-            yield key, k, k
-            yield item, x, k
-
-    return _container_walk(hint, items)
-
-
-def tuple_walk(hint: Hint, parts: Sequence[Walk], repeated: int | None) -> Walk:
-    """The part at index `repeated` stands for any number of items."""
-
-    def items(value: tuple[object, ...]) -> _Items | None:
-        walks = list(parts)
-        if repeated is not None:
-            count = len(value) - len(parts) + 1
-            walks[repeated : repeated + 1] = [parts[repeated]] * count
-        if len(walks) != len(value):
-            return None
-        return zip(walks, value, range(len(value)), strict=True)
-
-    return _container_walk(hint, items)
-
-
-def leaves_walk(leaf: Walk, is_leaf: Callable[[object], bool]) -> Walk:
-    def walk(value: object, path: str, axes: Axes) -> Mismatch | None:
-        for keys, x in jax.tree.leaves_with_path(value, is_leaf):
-            if mismatch := leaf(x, below(path, keys), axes):
-                return mismatch
-        return None
-
-    return walk
-
-
-def all_walk(*parts: Walk) -> Walk:
-    def walk(value: object, path: str, axes: Axes) -> Mismatch | None:
-        return next(filter(None, (part(value, path, axes) for part in parts)), None)
-
-    return walk
-
-
-def undone_if_refused(part: Walk) -> Walk:
-    """Keep a walk that fails half-way from leaving its axis names bound."""
-
-    def walk(value: object, path: str, axes: Axes) -> Mismatch | None:
-        result = axes.attempt(part, value, path)
-        return axes.adopt(result) if isinstance(result, Axes) else result
-
-    return walk
-
-
-def union_walk(hint: Hint, alternatives: Sequence[Walk], is_optional: bool) -> Walk:
-    def nearness(mismatch: Mismatch) -> tuple[int, bool, bool]:
-        is_size = "size" in mismatch.reason
-        return len(mismatch.path), mismatch.is_array, is_size
-
-    def walk(value: object, path: str, axes: Axes) -> Mismatch | None:
-        if value is None and is_optional:
-            return None
-        mismatches = []
-        for alternative in alternatives:
-            if (mismatch := alternative(value, path, axes)) is None:
-                return None
-            mismatches.append(mismatch)
-        nearest = max(mismatches, key=nearness)
-        if nearest.path != path:
-            return nearest
-        reason = nearest.reason if nearest.is_array else ""
-        return nearest._replace(hint=hint, reason=reason)
-
-    return walk
-
 
 Check: TypeAlias = Callable[[object], Mismatch | None]
 
@@ -257,17 +98,25 @@ class Compiler:
 
     It takes a hint apart only to reach the containers, arrays and modules in it.
     Whatever is left goes to beartype whole.
+
+    Attributes:
+        names: Resolves the strings in the annotation.
+        axis_names: Collects the axis names that the annotation binds.
+        modules: What a module must satisfy: its class, also the shapes that it
+            declares, or those with the caller's axis names.
+        reads_variables: Is set when an axis may be written as "{k}".
     """
 
     names: Namespace
-    # What a module must satisfy: its class, also its shapes, or also the caller's axes.
+    axis_names: set[str]
     modules: Literal["class", "shapes", "shared"] = "class"
-    reads_variables: bool = False  # set when an axis may be written as "{k}"
+    reads_variables: bool = False
 
     def compile(self, hint: Hint) -> Walk:
         origin, arguments = typing.get_origin(hint), typing.get_args(hint)
         self.reads_variables |= "{" in str(hint) or _is_alias(origin or hint)
         if _is_subclass(hint, jaxtyping.AbstractArray):
+            self.axis_names.update(bound_names(hint.dim_str))
             return array_walk(hint)
         if _is_subclass(hint, jaxtyping.PyTree):
             return self._pytree(hint)
@@ -325,6 +174,8 @@ class Compiler:
             parts.insert(0, beartype_walk(hint))
         if self.modules != "class":
             parts.append(module_walk(fields_of, self.modules == "shared"))
+        if self.modules == "shared" and _is_subclass(cls, eqx.Module):
+            self.axis_names.update(fields_of(cls).axis_names)
         if len(parts) > 1:
             return all_walk(*parts)
         return parts[0] if parts else accept
@@ -342,7 +193,9 @@ class Compiler:
         rest: Hint = Annotated[(inner, *earlier)] if earlier else inner  # pyright: ignore[reportInvalidTypeForm]
         if isinstance(last, Leading):
             modules = "shared" if self.modules == "shared" else "shapes"
-            return batch_walk(hint, last, Compiler(self.names, modules).compile(rest))
+            self.axis_names.update(bound_names(last.axes))
+            member = Compiler(self.names, self.axis_names, modules).compile(rest)
+            return batch_walk(hint, last, member)
         if type(last).__module__.startswith("beartype."):  # a validator
             validate = beartype_walk(Annotated[object, last])
             return all_walk(self.compile(rest), validate)
@@ -368,12 +221,15 @@ class Compiler:
         cls: Hint = leaf.__origin__ if typing.get_origin(leaf) is Annotated else leaf
         is_array = _is_subclass(cls, jaxtyping.AbstractArray) and "?" not in cls.dim_str
         if not is_array and not _is_subclass(cls, eqx.Module):
+            self.compile(leaf)  # for the axis names in it
             return beartype_walk(hint)
         # An array type may be a node itself, as a sparse matrix is.
         whole = cls.array_type if is_array else cls
-        is_leaf = _is_array_like if whole is Any else lambda x: isinstance(x, whole)
-        leaves = leaves_walk(self.compile(leaf), is_leaf)
-        leaves = undone_if_refused(leaves)
+
+        def is_leaf(x: object) -> bool:
+            return has_shape_and_dtype(x) if whole is Any else isinstance(x, whole)
+
+        leaves = undone_if_refused(leaves_walk(self.compile(leaf), is_leaf))
         if hint.structure is None:
             return leaves
         return all_walk(leaves, beartype_walk(hint))
@@ -381,7 +237,7 @@ class Compiler:
 
 def compile_hint(hint: Hint) -> Check:
     """Turn a resolved annotation into a function that finds a mismatch."""
-    walk = Compiler(Namespace("a value", {}, {})).compile(hint)
+    walk = Compiler(Namespace("a value", {}, {}), set()).compile(hint)
     return lambda value: walk(value, "", Axes())
 
 
@@ -392,16 +248,17 @@ def fields_of(cls: type) -> Fields:
     """Compiled at first use, when the names defined below the class exist."""
     if (known := _fields.get(cls)) is not None:
         return known
-    walks, reads_fields = {}, False
+    walks, reads_fields, axis_names = {}, False, set()
     for field in dataclasses.fields(cls):
         name = field.name
         owner = next((c for c in cls.__mro__ if _declares(c, name)), cls)
-        compiler = Compiler(Namespace.of_field(owner, name))
+        compiler = Compiler(Namespace.of_field(owner, name), axis_names)
         is_off = any(vars(c).get("__no_type_check__") for c in (cls, owner))
         hint = Any if is_off else compiler.names.resolve(field.type)
-        walks[name] = compiler.compile(hint)
+        walk = compiler.compile(hint)
+        walks[name] = walk if field.repr else hidden_walk(walk)
         reads_fields |= compiler.reads_variables
-    return _fields.setdefault(cls, Fields(walks, reads_fields))
+    return _fields.setdefault(cls, Fields(walks, reads_fields, axis_names))
 
 
 def _declares(cls: type, name: str) -> bool:

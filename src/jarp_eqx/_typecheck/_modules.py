@@ -33,6 +33,7 @@ class Fields(NamedTuple):
 
     walks: Mapping[str, Walk]
     reads_fields: bool  # whether an axis may be written as "{field}"
+    axis_names: set[str]  # those that the annotations bind
 
     def values(self, module: object, with_metadata: bool = True) -> dict[str, object]:
         """The fields that are set, which inside `__init__` need not be all."""
@@ -41,14 +42,15 @@ class Fields(NamedTuple):
         values = {name: getattr(module, name, _UNSET) for name in names}
         return {name: value for name, value in values.items() if value is not _UNSET}
 
-    def new_axes(self, module: object) -> Axes:
+    def variables(self, module: object) -> dict[str, object] | None:
         if not self.reads_fields:  # a scope without variables opens much faster
-            return Axes()
-        return Axes({"self": module, **self.values(module)})
+            return None
+        return {"self": module, **self.values(module)}
 
     def mismatch(self, module: object, values: Mapping[str, object]) -> Mismatch | None:
         """Check `values`, by name, as fields of `module`."""
-        owner, axes = type(module).__name__, self.new_axes(module)
+        owner = type(module).__name__
+        axes = Axes(self.variables(module), self.axis_names)
         items = [(self.walks[n], value, f"{owner}.{n}") for n, value in values.items()]
         return axes.run(lambda: axes.check(items))
 
@@ -73,7 +75,7 @@ def module_walk(fields_of: Callable[[type], Fields], share_axes: bool) -> Walk:
         if not isinstance(value, eqx.Module):
             return None
         fields = fields_of(type(value))
-        own = fields.new_axes(value)
+        own = Axes(fields.variables(value))
         items = [
             (_arrays_only(fields.walks[name]), field, f"{path}.{name}")
             for name, field in fields.values(value, with_metadata=False).items()
@@ -208,8 +210,9 @@ def batch_walk(hint: Hint, leading: Leading, member: Walk) -> Walk:
             for depth in range(least, max(least, min(ranks, default=0)) + 1)
         ]
         passed = [result for result in results if isinstance(result, Axes)]
-        if len(passed) > 1 and ranks:
-            raise jaxtyping.AnnotationError  # wait until another value has bound "*b"
+        if len(passed) > 1 and ranks:  # wait until another value has bound "*b"
+            axes.unresolved.append((hint, jaxtyping.AnnotationError()))
+            return None
         if passed:
             return axes.adopt(passed[0])
         mismatches = [result for result in results if isinstance(result, Mismatch)]

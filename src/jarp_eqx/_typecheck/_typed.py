@@ -17,7 +17,8 @@ from jarp_eqx._typecheck._annotations import (
     signature_of,
 )
 from jarp_eqx._typecheck._axes import Axes, Mismatch, Walk
-from jarp_eqx._typecheck._hints import Compiler, accept, is_unpacked
+from jarp_eqx._typecheck._hints import Compiler, is_unpacked
+from jarp_eqx._typecheck._walks import accept
 
 _F = TypeVar("_F", bound=Callable[..., object])
 
@@ -43,6 +44,7 @@ class _Contract:
         self.fn, self.share_axes = fn, share_axes
         self.name = getattr(fn, "__qualname__", type(fn).__name__)
         self.enclosing = enclosing_names(fn)
+        self.axis_names: set[str] = set()
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -54,12 +56,12 @@ class _Contract:
         names = Namespace.of_function(
             self.fn, f"{self.name}() {subject}", self.enclosing
         )
-        hint = (
-            Any if annotation is inspect.Signature.empty else names.resolve(annotation)
-        )
+        is_bare = annotation is inspect.Signature.empty
+        hint = Any if is_bare else names.resolve(annotation)
         if is_variadic:
             hint = tuple[hint] if is_unpacked(hint) else tuple[hint, ...]
-        return Compiler(names, "shared" if self.share_axes else "class").compile(hint)
+        modules = "shared" if self.share_axes else "class"
+        return Compiler(names, self.axis_names, modules).compile(hint)
 
     @functools.cached_property
     def parameters(self) -> dict[str, Walk]:
@@ -95,8 +97,9 @@ class _Contract:
         except TypeError as error:
             raise TypeError(f"{self.name}() {error}") from None
         items = list(self._items(bound.arguments))
+        _ = self.result  # an argument may use an axis name that only the result binds
         bound.apply_defaults()
-        return Axes(bound.arguments), items
+        return Axes(bound.arguments, self.axis_names), items
 
     def check_result(self, result: object, axes: Axes) -> Mismatch | None:
         if result is NotImplemented and self.name.endswith("__"):  # as from `__eq__`

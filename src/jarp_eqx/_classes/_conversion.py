@@ -1,0 +1,159 @@
+"""What a marker does with a value: it makes it arrays, or boxes it as metadata."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PyTree
+
+from jarp_eqx._classes._storage import box
+from jarp_eqx._core._arrays import (
+    NUMBERS,
+    flatten,
+    is_data,
+    is_numeric,
+    kind_rank,
+    lost_in_cast,
+    to_host_array,
+)
+from jarp_eqx._core._dict_order import flatten_in_order
+from jarp_eqx._core._paths import Declared, below
+from jarp_eqx._text import short
+from jarp_eqx._typecheck import ArrayHint
+
+
+def _is_scalar_list(value: object) -> bool:
+    """Whether `value` is a list of scalars, nested or not.
+
+    JAX's scalars count, since a number becomes one when it is traced.
+    """
+    return isinstance(value, list) and all(
+        isinstance(item, NUMBERS)
+        or _is_scalar_list(item)
+        or (eqx.is_array(item) and item.ndim == 0 and is_numeric(item.dtype))
+        for item in value
+    )
+
+
+def _widened(value: Any, kind: type[float | complex]) -> object:
+    """A Python number or NumPy array as floats or complex ones, if none is lost."""
+    if type(value) in (int, float):
+        return kind(value)
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
+    dtype = jax.dtypes.canonicalize_dtype(kind)
+    if not 1 <= kind_rank(value.dtype) < kind_rank(dtype):
+        return value
+    is_lost = lost_in_cast(np.asarray(value), dtype, may_round=False).any()
+    return value if is_lost else value.astype(dtype)
+
+
+def _to_array(
+    value: object, subject: str, hint: ArrayHint
+) -> jax.Array | jax.ShapeDtypeStruct:
+    if isinstance(value, jax.ShapeDtypeStruct):
+        return value
+    if isinstance(value, jax.Array):
+        is_weak = getattr(value, "weak_type", False)
+        return jax.lax.convert_element_type(value, value.dtype) if is_weak else value
+    widened = value
+    if hint.kind is not None:
+        widened = jax.tree.map(functools.partial(_widened, kind=hint.kind), value)
+    scalars = jax.tree.leaves(widened) if isinstance(value, list) else []
+    on_host = [scalar for scalar in scalars if not isinstance(scalar, jax.Array)]
+    if len(on_host) < len(scalars):
+        to_host_array(on_host, subject)  # refuses a number that JAX would overflow
+        return _to_array(jnp.asarray(widened), subject, hint)
+    array = to_host_array(widened, subject)
+    # The tail of a Gaussian may round to zero, but something has to be left.
+    if not array.any() and np.any(value):
+        raise ValueError(
+            f"{subject}: {short(value)} does not fit {array.dtype}, where it is 0. "
+            "Use smaller units, or enable 64-bit types with "
+            "jax.config.update('jax_enable_x64', True)."
+        )
+    return jnp.asarray(array)
+
+
+def _to_arrays(tree: PyTree, subject: str, hint: ArrayHint) -> PyTree:
+    if not jax.tree_util.is_tree_node(type(tree)):
+        return _to_array(tree, subject, hint)
+    flatten(tree)  # refuses a cycle
+
+    def is_one_array(node: object) -> bool:
+        return _is_scalar_list(node) and not (hint.is_list and node is tree)
+
+    # Unlike `jax.tree.map`, this keeps the order of dicts.
+    _, treedef = flatten_in_order(tree, is_one_array)
+    return treedef.unflatten(
+        _to_array(leaf, below(subject, keys), hint)
+        for keys, leaf in jax.tree.leaves_with_path(tree, is_one_array)
+    )
+
+
+@dataclasses.dataclass(eq=False)
+class Converter(Declared):
+    """The converter that Equinox runs for a marked field.
+
+    Attributes:
+        own: The user's converter.
+        subject: `Class.field`, for errors.
+        is_hidden: Whether the field is `repr=False`, so that no error shows its value.
+        read_hint: Reads the annotation. It is first called at the first conversion,
+            when the names in the annotation exist.
+    """
+
+    own: Callable[[Any], object] | None = None
+    subject: str = "field"
+    is_hidden: bool = False
+    read_hint: Callable[[], ArrayHint] = ArrayHint
+
+    def __call__(self, value: Any) -> Any:
+        return self.give_role(value if self.own is None else self.own(value))
+
+    def give_role(self, value: object) -> object:
+        """Give the form in which a value is stored. Doing it twice changes nothing."""
+        if self.role == "array":
+            return self._as_arrays(value)
+        if self.role == "static" or (self.role == "auto" and not is_data(value)):
+            return box(value, self.subject)
+        return value
+
+    def _as_arrays(self, value: object) -> PyTree:
+        try:
+            if self.bounds is None:
+                return _to_arrays(value, self.subject, self.read_hint())
+            # Under jit a number would become a tracer, whose bounds cannot be checked.
+            with jax.ensure_compile_time_eval():
+                return _to_arrays(value, self.subject, self.read_hint())
+        except (TypeError, ValueError) as error:
+            if not self.is_hidden:
+                raise
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(
+            f"{self.subject}: the hidden {type(value).__name__} does not fit an array. "
+            "Pass numbers that JAX can hold, or mark the field static() or auto()."
+        )
+
+
+def convert_arrays_early(module: Any) -> None:
+    """Let `__post_init__` compute with arrays: Equinox converts only after it."""
+    state = vars(module)
+    for field in dataclasses.fields(module):
+        convert = field.metadata.get("converter")
+        if not isinstance(convert, Converter) or field.name not in state:
+            continue
+        # A user's converter must run just once, so its field has to wait.
+        if convert.role == "array" and convert.own is None:
+            # `__post_init__` may still replace a value that cannot be converted.
+            with (
+                contextlib.suppress(TypeError, ValueError),
+                jax.ensure_compile_time_eval(),
+            ):
+                state[field.name] = convert(state[field.name])
