@@ -1,3 +1,6 @@
+import dataclasses
+import types
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -5,7 +8,7 @@ import models
 import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
-from support import assert_same
+from support import assert_same, run_python
 
 import jarp_eqx as jarp
 from jarp_eqx import load_state_dict, state_dict
@@ -26,7 +29,7 @@ def test_what_it_holds():
     state = state_dict(tree)
     assert list(state) == [
         *("b.attn.weight", "b.attn.bias", "b.gain", "b.heads", "b.scale"),
-        *("key", "n", "on", "x"),
+        *("b.drop.p", "b.drop.inference", "key", "n", "on", "x", "__static__"),
     ]
     assert_same(state["key"], jax.random.key_data(key))
     assert_same([state["b.scale"], state["on"]], [np.array(0.1), np.array(True)])
@@ -71,14 +74,16 @@ def test_one_error_lists_everything():
     with pytest.raises(ValueError, match="does not fit this Net") as caught:
         load_state_dict(NET, state)
     assert str(caught.value).splitlines()[1:-1] == [
-        "  head.weight: missing from the state",
         "  head.bias: expected shape (1,), got float64[2]",
+        "  head.weight: missing from the state",
         "  steps: missing from the state",
         "  extra: unexpected key",
     ]
     with pytest.raises(ValueError, match=r"head\.bias: expected shape"):
         load_state_dict(NET, state, strict=False)
-    partial = load_state_dict(NET, state | {"head.bias": np.ones(1)}, strict=False)
+    with pytest.warns(UserWarning, match=r"weight: missing.*\n.*\n  extra") as caught:
+        partial = load_state_dict(NET, state | {"head.bias": np.ones(1)}, strict=False)
+    assert [warning.filename for warning in caught] == [__file__]
     assert_same(partial, jarp.replace(NET, {"head.bias": jnp.ones(1)}))
 
 
@@ -174,14 +179,236 @@ class TestExclude:
             jarp.load_state_dict(self.LIKE, self.STATE, exclude="haed")
 
 
-def test_a_lenient_load_of_nothing_warns():
+@pytest.mark.parametrize("strict", [True, False])
+def test_a_load_of_nothing_is_refused(strict):
     like = {"w": jnp.zeros(1)}
-    with pytest.warns(UserWarning, match=r"nothing.*'w'.*'model\.w'") as caught:
-        jarp.load_state_dict(like, {"model.w": np.ones(1)}, strict=False)
-    assert caught[0].filename == __file__
-    with pytest.warns(UserWarning, match="loaded nothing"):
-        jarp.load_state_dict(like | {"h": 1}, {"h": 1}, exclude="h", strict=False)
-    assert_same(jarp.load_state_dict(like, {}, strict=False), like)
+    with pytest.raises(ValueError, match=r"(?s)which has 'model\.w'.*nothing would"):
+        load_state_dict(like, {"model.w": np.ones(1)}, strict=strict)
+    for tree, state, exclude in [(like, {}, None), (like, state_dict(like), "w")]:
+        with pytest.raises(ValueError, match="nothing would be loaded"):
+            load_state_dict(tree, state, exclude=exclude, strict=strict)
+    with pytest.raises(ValueError, match="nothing to save"):
+        state_dict(like, exclude="w")
+
+
+def test_the_error_stays_short_and_names_near_misses():
+    like = {f"bn{i}.mean": jnp.zeros(1) for i in range(60)} | {"w": jnp.zeros(1)}
+    state = {key.replace("mean", "running_mean"): x for key, x in like.items()}
+    with pytest.raises(ValueError, match="exclude=") as caught:
+        load_state_dict(like, state)
+    text = str(caught.value)
+    assert "bn0.mean: missing from the state, which has 'bn0.running_mean'" in text
+    assert "55 more missing" in text
+    assert "strict" not in text
+    assert len(text.splitlines()) < 15
+    with pytest.warns(UserWarning, match=r"(?s)55 more missing.*55 more unexp") as one:
+        load_state_dict(like, state, strict=False)
+    assert len(one) == 1
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_raw_values_are_not_taken_for_natural_ones(strict):
+    other = {"w": jnp.ones(1)}
+    raw, natural = ({key: jnp.ones(())} | other for key in ("rate.raw", "rate"))
+    with pytest.raises(ValueError, match=r"has 'rate\.raw'.*unconstr.*build\(params\)"):
+        load_state_dict(natural, raw, strict=strict)
+    with pytest.raises(
+        ValueError, match=r"needs '0\.mu\.rate\.raw'.*0\.1\.0.*changelog"
+    ):
+        load_state_dict([{"mu": raw}], state_dict([{"mu": natural}]), strict=strict)
+    assert_same(load_state_dict(raw, raw, strict=strict), raw)
+    assert_same(load_state_dict(natural, raw, exclude="rate"), natural)
+
+
+@dataclasses.dataclass
+class TrainState:
+    params: object
+
+
+class Holder:
+    def __init__(self, params):
+        self.params = params
+
+
+@pytest.mark.parametrize("cls", [TrainState, Holder, types.SimpleNamespace])
+def test_arrays_in_an_object_that_is_no_pytree_are_not_dropped(cls):
+    buried = cls(params={"net": NET})
+    for tree in (buried, {"w": jnp.ones(1), "s": buried}):
+        with pytest.raises(TypeError, match=r"no PyTree.*register_dataclass"):
+            state_dict(tree)
+        with pytest.raises(TypeError, match="no PyTree"):
+            load_state_dict(tree, {})
+    assert list(state_dict({"w": jnp.ones(1), "s": buried}, exclude="s")) == ["w"]
+
+
+@pytest.mark.parametrize(
+    ("saved", "other"),
+    [
+        ((2.0, 9.0), (0.0, 1.0)),
+        (eqx.nn.Dropout(0.3), eqx.nn.Dropout(0.5)),
+        ({"lr": [0.1]}, {"lr": [0.2]}),
+        (list(range(300)), [0] * 300),
+    ],
+)
+def test_the_numbers_inside_an_auto_field_are_loaded(saved, other):
+    saved, like = models.Plain(either=saved), models.Plain(either=other)
+    assert_same(load_state_dict(like, state_dict(saved)), saved)
+    assert like.either == other
+
+
+def kernel(marker):
+    class Kernel(eqx.Module):
+        w: jax.Array = jarp.array(default=1.0)
+        setting: object = marker
+
+    return lambda setting: Kernel(setting=setting)
+
+
+class TestStaticValues:
+    @pytest.mark.parametrize("marker", [jarp.static, eqx.field])
+    @pytest.mark.parametrize(
+        ("saved", "other"),
+        [
+            ("rbf", "matern"),
+            ((1, 1), (2, 2)),
+            (None, 128),
+            (128, None),
+            (True, 1),
+            ({"a": ["x"]}, {"a": ["y"]}),
+            ({"x", "y"}, {"x", "z"}),
+            (tuple(map(str, range(300))), tuple(map(str, range(1, 301)))),
+            (models.Config(3, ("x",)), models.Config(3, ("y",))),
+        ],
+    )
+    def test_a_difference_is_an_error(self, marker, saved, other):
+        options = {"static": True} if marker is eqx.field else {}
+        make = kernel(marker(default=None, **options))
+        state = state_dict(make(saved))
+        assert load_state_dict(make(saved), state).setting == saved
+        with pytest.raises(ValueError, match=r"setting\S*: the static value is"):
+            load_state_dict(make(other), state, strict=False)
+        assert load_state_dict(make(other), state, exclude="setting").setting == other
+
+    @pytest.mark.parametrize(
+        ("marker", "saved", "other"),
+        [
+            (eqx.field, "rbf", "matern"),
+            (jarp.auto, "rbf", "matern"),
+            (jarp.auto, "unit", 2.0),
+            (jarp.auto, None, 128),
+        ],
+    )
+    def test_so_is_one_that_no_array_can_hold(self, marker, saved, other):
+        make = kernel(marker(default=None))
+        with pytest.raises(ValueError, match="setting: the static value is"):
+            load_state_dict(make(other), state_dict(make(saved)))
+
+    def test_a_filtered_model_loads_into_a_whole_one(self):
+        saved, like = (eqx.nn.MLP(1, 1, 1, 1, key=jax.random.key(i)) for i in (0, 1))
+        state = state_dict(eqx.filter(saved, eqx.is_array))
+        assert_same(load_state_dict(like, state), saved)
+
+    def test_the_heads_of_equinox_attention(self):
+        key = jax.random.key(0)
+        four, two = (eqx.nn.MultiheadAttention(n, 8, key=key) for n in (4, 2))
+        state = state_dict(four)
+        with pytest.raises(ValueError, match=r"num_heads: .* is 2, but was 4"):
+            load_state_dict(two, state)
+        prefixed = {f"model.{key}": x for key, x in state.items()}
+        assert_same(load_state_dict({"model": four}, prefixed), {"model": four})
+        with pytest.raises(ValueError, match=r"model\.num_heads: "):
+            load_state_dict({"model": two}, prefixed)
+        del state["__static__"]
+        assert load_state_dict(two, state).num_heads == 2
+
+    def test_there_is_one_more_key_and_no_string_in_the_clear(self):
+        state = state_dict(kernel(jarp.static(default=None))(("sesame", {"open": 1})))
+        assert list(state) == ["w", "__static__"]
+        assert not any(
+            word in state["__static__"].tobytes() for word in (b"sesame", b"open")
+        )
+
+    @pytest.mark.parametrize("option", ["compare", "repr"])
+    @pytest.mark.parametrize(("saved", "other"), [("a", "b"), (1234, 5678)])
+    def test_some_fields_are_skipped(self, option, saved, other):
+        make = kernel(jarp.static(default=None, **{option: False}))
+        state = state_dict(make(saved))
+        assert list(state) == ["w"]
+        assert load_state_dict(make(other), state).setting == other
+
+    def test_an_older_file_may_have_a_key_for_a_skipped_number(self):
+        make = kernel(jarp.static(default=None, repr=False))
+        older = {"w": np.ones(()), "setting": np.array(1234)}
+        assert load_state_dict(make(5678), older).setting == 5678
+
+    def test_the_record_is_the_same_in_another_process(self):
+        make = "models.Plain(meta=[set('abcdef'), print, {'k': models.Config()}])"
+        code = "import models, jarp_eqx as jarp\n"
+        code += f"print(jarp.state_dict({make})['__static__'].tobytes().decode())"
+        here = state_dict(eval(make))["__static__"].tobytes().decode()
+        assert run_python(code).stdout.strip() == here
+
+    def test_a_damaged_record_is_an_error(self):
+        state = state_dict(NET) | {"__static__": np.zeros(3, "u1")}
+        with pytest.raises(ValueError, match=r"__static__: .*damaged"):
+            load_state_dict(NET, state)
+
+
+class Adapter(jarp.Module):
+    base: eqx.nn.Linear
+    lora_a: jax.Array = jarp.array()
+    alpha: float = jarp.static(default=8.0)
+    config: models.Config = models.Config()
+    gain: float = 1.0
+
+
+def adapted(seed, **options):
+    base = eqx.nn.Linear(2, 2, key=jax.random.key(seed))
+    return {"q": Adapter(base, [float(seed)], **options), "out": base}
+
+
+class TestPartialFiles:
+    STATE = state_dict(adapted(1, gain=2.0), select="**.lora_*")
+
+    def test_it_holds_the_chosen_arrays_and_the_settings_beside_them(self):
+        assert [key for key, x in self.STATE.items() if x.ndim] == [
+            *("q.lora_a", "__static__")
+        ]
+        like = adapted(2)
+        loaded = load_state_dict(like, self.STATE, select="**.lora_*")
+        assert (loaded["q"].lora_a, loaded["q"].gain) == (1, 2)
+        assert loaded["q"].base is loaded["out"] is like["out"]
+
+    @pytest.mark.parametrize("other", [{"alpha": 32.0}, {"config": models.Config(9)}])
+    def test_the_static_values_of_the_holders_are_compared(self, other):
+        with pytest.raises(ValueError, match=r"q\.\S+: the static value is"):
+            load_state_dict(adapted(2, **other), self.STATE, select="**.lora_*")
+
+    def test_it_is_strict_within_its_choice(self):
+        with pytest.raises(ValueError, match=r"out\.weight: missing"):
+            load_state_dict(adapted(2), self.STATE, select=["**.lora_*", "out"])
+        extra = self.STATE | {"k.lora_a": np.ones(1)}
+        with pytest.raises(ValueError, match=r"k\.lora_a: unexpected"):
+            load_state_dict(adapted(2), extra, select="**.lora_*")
+        with pytest.raises(ValueError, match="matches nothing"):
+            state_dict(adapted(1), select="**.lroa_*")
+
+    @pytest.mark.parametrize(
+        "select",
+        [eqx.nn.Linear, ["q.base", "out"], {"**": True, "q.lora_a": False}],
+    )
+    def test_a_part_of_a_whole_file(self, select):
+        loaded = load_state_dict(adapted(2), state_dict(adapted(1)), select=select)
+        assert_same(loaded, jarp.replace(adapted(1), {"q.lora_a": [2.0]}))
+
+    def test_predicates_trees_of_bools_and_fixed_fields(self):
+        decay = models.Decay()
+        everything = ["amplitude", "fraction", "offset"]
+        assert list(state_dict(decay, select="*")) == everything
+        assert list(state_dict(decay, select=eqx.is_array)) == everything
+        assert list(state_dict(decay, exclude=jarp.tree.mask(decay))) == ["offset"]
+        with pytest.raises(TypeError, match="tree of bools"):
+            state_dict([jnp.ones(2)], select={"0": np.array([True, False])})
 
 
 def test_an_abstract_key_keeps_its_sharding():
@@ -221,5 +448,5 @@ def test_a_ref_is_saved_by_value_and_loaded_into_a_new_one():
     loaded = jarp.load_state_dict(like, state)["r"]
     assert isinstance(loaded, jax.Ref)
     assert (loaded[...].tolist(), like["r"][...].tolist()) == ([1, 1], [0, 0])
-    with pytest.warns(UserWarning, match=r"lacks the jax\.Ref at r"):
-        assert jarp.load_state_dict(like, {})["r"] is like["r"]
+    with pytest.raises(ValueError, match="r: missing"):
+        jarp.load_state_dict(like | {"w": jnp.ones(1)}, {"w": np.ones(1)})

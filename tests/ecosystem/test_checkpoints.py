@@ -23,7 +23,7 @@ with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
 
 def through_safetensors(state, folder):
     safetensors.flax.save_file(state, folder / "state")
-    return safetensors.flax.load_file(folder / "state")
+    return safetensors.numpy.load_file(folder / "state")
 
 
 def through_npz(state, folder):
@@ -102,7 +102,7 @@ def test_into_a_class_whose_fields_were_reordered():
 
 def test_the_stored_keys_and_values_still_load():
     stored = safetensors.numpy.load_file(ROOT / "tests/stored/state_dict.safetensors")
-    assert sorted(stored) == sorted(jarp.state_dict(everything(2)))
+    assert stored.keys() <= jarp.state_dict(everything(2)).keys()
     loaded = jarp.load_state_dict(everything(2), stored)
     assert (loaded["epoch"], loaded["net"].blocks[1].scale) == (1, 0.25)
     assert_same(loaded["net"], everything(1)["net"], rtol=1e-6)
@@ -122,10 +122,26 @@ def test_an_array_in_column_major_order(tmp_path):
     assert_same(through_safetensors(jarp.state_dict([columns]), tmp_path)["0"], x)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_a_file_that_has_lost_its_dtype(dtype, tmp_path):
-    state = through_npz(jarp.state_dict([jnp.ones(1, "bfloat16")]), tmp_path)
+@pytest.mark.parametrize("through", [through_safetensors, through_npz, through_orbax])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float16"])
+def test_a_bfloat16_file(through, dtype, tmp_path):
+    values = jnp.array([1.5, -0.375], "bfloat16")
+    state = through(jarp.state_dict([values]), tmp_path)
+    loaded = jarp.load_state_dict([jnp.zeros(2, dtype)], state)
+    assert_same(loaded, [values.astype(dtype)])
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e4m3fnuz", "float32"])
+def test_a_float8_file_of_numpy_has_lost_its_dtype(dtype, tmp_path):
+    state = through_npz(jarp.state_dict([jnp.ones(1, "float8_e4m3fn")]), tmp_path)
     with pytest.raises(ValueError, match=r"0: the file has lost the dtype.*\.view\("):
         jarp.load_state_dict([jnp.zeros(1, dtype)], state)
-    state["0"] = state["0"].view(jnp.bfloat16)
-    assert jarp.load_state_dict([jnp.zeros(1, dtype)], state)[0] == 1
+    state["0"] = state["0"].view(jnp.float8_e4m3fn)
+    assert float(jarp.load_state_dict([jnp.zeros(1, dtype)], state)[0][0]) == 1
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+def test_orbax_keeps_float8(dtype, tmp_path):
+    tree = [jnp.full(2, 1.5, dtype)]
+    state = through_orbax(jarp.state_dict(tree), tmp_path)
+    assert_same(jarp.load_state_dict([jnp.zeros(2, dtype)], state), tree)

@@ -40,6 +40,7 @@ def test_by_default_it_holds_what_the_mask_marks_and_copies_nothing():
     tree["ref"] = jax.new_ref(jnp.ones(1))
     params, build = jarp.parameters(tree)
     marked = jarp.state_dict(eqx.filter(tree, jarp.tree.mask(tree)))
+    del marked["__static__"]
     assert list(params) == [path for path, x in marked.items() if x.ndim]
     assert params["z.head.bias"] is tree["z"].head.bias
     rebuilt = build(params)

@@ -1,0 +1,108 @@
+"""The record of a tree's static values, which a state dict keeps under one key.
+
+It is stored data: JSON as an array of bytes, `{digest of the path: text of the value}`.
+A file may be shared, so strings appear in it only as digests. Paths are relative to the
+record's own key, so that a prefix on every key moves them all.
+"""
+
+import dataclasses
+import enum
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jarp_eqx._classes._stored_arrays import Misfit
+from jarp_eqx._core._arrays import NUMBERS
+from jarp_eqx._core._metadata import is_flat
+from jarp_eqx._text import short
+
+RECORD_KEY = "__static__"
+
+_NOT_PLAIN = "?"  # a function, say, which nothing identifies from one run to the next
+_LONGEST_TEXT = 60
+
+
+def _digest(text: str) -> str:
+    return "#" + hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:16]
+
+
+def is_compared(field: dataclasses.Field[Any]) -> bool:
+    return field.compare and field.repr
+
+
+def _text(value: Any) -> str:
+    """A text that is the same in every process exactly for the same plain value."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or type(value) in NUMBERS:
+        return repr(value)
+    if isinstance(value, enum.Enum):
+        return _digest(str(value.name))
+    if isinstance(value, str):
+        return _digest(value)
+    write = repr if is_flat(value) else _text  # a vocabulary takes no call for a word
+    if isinstance(value, dict):
+        items = [*map(write, value), *map(write, value.values())]
+    elif isinstance(value, set | frozenset):
+        items = sorted(map(write, value))
+    elif isinstance(value, tuple | list):
+        items = list(map(write, value))
+    elif dataclasses.is_dataclass(type(value)) and not _has_own_entries(value):
+        fields = filter(is_compared, dataclasses.fields(value))
+        items = [_text(getattr(value, field.name, None)) for field in fields]
+    else:
+        return _NOT_PLAIN
+    text = f"({', '.join(items)})"
+    is_shown = isinstance(value, tuple | list) and write is _text
+    return text if is_shown and len(text) <= _LONGEST_TEXT else _digest(text)
+
+
+def _has_own_entries(value: object) -> bool:
+    """Each field of a module is recorded under its own path."""
+    return jax.tree_util.is_tree_node(type(value))
+
+
+def write_record(values: Mapping[str, object]) -> np.ndarray:
+    """The record of these static values, given by path."""
+    entries = {_digest(path): _text(value) for path, value in values.items()}
+    return np.frombuffer(json.dumps(entries).encode(), np.uint8).copy()
+
+
+def _read_record(array: Any) -> Mapping[str, str]:
+    try:
+        entries = json.loads(np.asarray(array).astype(np.uint8).tobytes())
+    except (TypeError, ValueError):  # as for a tracer, or after arithmetic on it
+        entries = None
+    if not isinstance(entries, dict):
+        raise Misfit(
+            "this record of static values is traced or damaged. Load outside jit, or "
+            "drop the key to load without comparing them"
+        )
+    return entries
+
+
+def static_differs(value: object, saved: str) -> str:
+    was = "another" if "#" in saved or _NOT_PLAIN in saved else saved
+    return f"the static value is {short(value)}, but was {was} when saved"
+
+
+def compare_record(
+    key: str, array: Any, values: Mapping[str, object]
+) -> dict[str, str]:
+    """Say how these static values differ from the record under `key`, by path.
+
+    A field that only one side has is no difference, so that a class can gain one.
+    """
+    prefix, entries = key.removesuffix(RECORD_KEY), _read_record(array)
+    problems = {}
+    for path, value in values.items():
+        if not path.startswith(prefix):
+            continue
+        saved = entries.get(_digest(path.removeprefix(prefix)))
+        if saved is not None and saved != _text(value):
+            problems[path] = static_differs(value, saved)
+    return problems
