@@ -1,5 +1,6 @@
 """`state_dict` through real file formats."""
 
+import re
 import warnings
 
 import equinox as eqx
@@ -32,11 +33,18 @@ def through_npz(state, folder):
         return dict(loaded)
 
 
+def orbax_recipe():
+    text = (ROOT / "docs" / "saving.md").read_text()
+    names = {"jax": jax, "jarp": jarp, "np": np}
+    exec(re.search(r"def save\(.*?(?=```)", text, re.DOTALL)[0], names)
+    return names
+
+
 def through_orbax(state, folder):
     with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(folder / "state", state)
-        checkpointer.wait_until_finished()
-        return restore_with_orbax(checkpointer, folder / "state", state)
+        manual = orbax_recipe()
+        manual["save"](checkpointer, folder / "state", state)
+        return manual["restore"](checkpointer, folder / "state", state)
 
 
 class Norms(jarp.Module):
@@ -145,3 +153,21 @@ def test_orbax_keeps_float8(dtype, tmp_path):
     tree = [jnp.full(2, 1.5, dtype)]
     state = through_orbax(jarp.state_dict(tree), tmp_path)
     assert_same(jarp.load_state_dict([jnp.zeros(2, dtype)], state), tree)
+
+
+def test_the_numpy_recipe_keeps_keys_that_are_named_like_its_options(tmp_path):
+    tree = {"file": jnp.ones(1), "allow_pickle": jnp.ones(2), "net": models.net(1)}
+    np.savez(tmp_path / "model.npz", **jarp.state_dict({"model": tree}))
+    like = jax.tree.map(jnp.zeros_like, tree)
+    with np.load(tmp_path / "model.npz") as file:
+        assert_same(jarp.load_state_dict({"model": like}, file)["model"], tree)
+
+
+def test_the_orbax_recipe_on_a_model(tmp_path):
+    manual, path = orbax_recipe(), tmp_path / "model"
+    with ocp.StandardCheckpointer() as checkpointer:
+        manual["save"](checkpointer, path, models.net(1))
+        assert_same(manual["restore"](checkpointer, path, models.net(2)), models.net(1))
+        other = jarp.replace(models.net(2), {"config.axes": ("a", "longer", "one")})
+        with pytest.raises(ValueError, match=r"config\.axes: the static value"):
+            manual["restore"](checkpointer, path, other)
