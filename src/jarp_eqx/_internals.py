@@ -49,7 +49,7 @@ def _is_library(frame: types.FrameType) -> bool:
 
 
 def user_frame() -> tuple[types.FrameType, int]:
-    """The innermost frame of the user's, and its `stacklevel` for our caller."""
+    """The innermost frame of the user's code, and its `stacklevel` for our caller."""
     frame, level = sys._getframe(1), 1
     while frame.f_back and _is_library(frame):
         frame, level = frame.f_back, level + 1
@@ -80,7 +80,7 @@ def hide_our_frames(error: BaseException) -> None:
 
 
 def enclosing_locals(qualname: str, names: Collection[str]) -> dict[str, object]:
-    """These names among the locals of the running functions that `qualname` is in.
+    """Look up `names` in the running functions that enclose the definition `qualname`.
 
     A string annotation has no closure, so only the stack has its local names.
     """
@@ -263,7 +263,7 @@ def donates(params: Mapping[str, Any]) -> bool:
 
 
 def scope_names(equation: JaxprEqn) -> list[str]:
-    """The very objects that the `jax.named_scope`s around an equation were given.
+    """The name objects that were passed to the `jax.named_scope`s around an equation.
 
     JAX's public view of them is one joined string.
     """
@@ -358,7 +358,7 @@ _REFUSALS = {
 def refused_by(error: Exception) -> str | None:
     """What made JAX refuse a checkpoint's effect, if that is what an error is about.
 
-    Only its words tell. If they change, the user gets JAX's error in place of ours.
+    Only the message tells. If JAX rewords it, the user gets JAX's error, not ours.
     """
     for construct, words in _REFUSALS.items():
         if re.match(words, str(error)):
@@ -382,7 +382,7 @@ def option_that_loses_checkpoints() -> str | None:
 
 # Where a derivative of `scan` moves the work that is the same at each step out of it.
 _HOISTERS = {"_scan_known_hoisting", "_scan_partial_eval_custom"}
-# Where that search for work enters a construct.
+# The functions by which that search enters a construct, and the user's name for each.
 _ENTERED_BY = {
     "remat_partial_eval": "jax.checkpoint",
     "_cond_partial_eval": "a `cond`",
@@ -405,7 +405,7 @@ def is_hoisting() -> bool:
 
 
 def hoisting_from() -> str | None:
-    """The innermost construct that this search has gone into, if any."""
+    """The innermost construct in which JAX is looking for work to hoist, if any."""
     inside = itertools.dropwhile(lambda n: n not in _HOISTERS, _running_functions())
     entered = [_ENTERED_BY[name] for name in inside if name in _ENTERED_BY]
     return entered[-1] if entered else None

@@ -21,7 +21,11 @@ def is_in(collection: Hashable, chosen: Hashable) -> bool:
 
 
 class Request(NamedTuple):
-    """A tool's request that checkpoints leave marks in the program, for it to find."""
+    """Asks the checkpoints that a tool acts on to leave marks in the traced program.
+
+    A mark is an equation that does nothing. The tool later finds its marks in the
+    jaxpr, and puts its own work in their place.
+    """
 
     tool: Tool
     collection: Hashable
@@ -42,13 +46,14 @@ class Request(NamedTuple):
 
 
 class Mode(NamedTuple):
-    """All that the checkpoints in a program depend on.
+    """The active tools, as far as they change what a checkpoint is traced to.
 
-    It holds no key or value of a block, so that later blocks reuse the programs.
+    This is part of JAX's cache keys. It leaves out the keys and values of the blocks
+    that call the host, so that later blocks reuse the compiled programs.
     """
 
-    slot: int | None = None  # where the host finds this thread's blocks, if it has any
-    injects: bool = False  # whether the host may answer with other values
+    slot: int | None = None  # the index of this thread's open blocks in `_host._slots`
+    injects: bool = False  # whether one of those blocks is an `inject`
     requests: tuple[Request, ...] = ()  # outermost first
     in_fold: bool = False  # whether a `fold` has been opened inside these tools
 

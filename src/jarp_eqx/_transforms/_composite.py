@@ -44,7 +44,11 @@ class Override:
     depth: int | None
 
     def refuse_custom_rule(self) -> None:
-        """JAX traces a custom rule when a transform needs it, after such a block."""
+        """Raise if the block is traced, and has a function with a custom rule in it.
+
+        JAX traces the rule only when a transform needs it, which may be after the block
+        has closed. The rule would then call the original composite.
+        """
         if self.depth is not None and custom_rule_depth() > self.depth:
             raise RuntimeError(
                 f"override of {self.name!r} is inside a traced function, and the "
@@ -112,15 +116,17 @@ def composite(
 ) -> Any:
     """Mark a function as one named operation that a compiler may recognise.
 
-    It lowers to a `stablehlo.composite` whose operands are the arrays in the
-    arguments, and whose attributes are their metadata, but for `None` and fields with
-    `repr=False`. Under `grad`, `jvp` and `vmap` the function's own operations take its
-    place. `checkify` does not look inside it.
+    A call lowers to a `stablehlo.composite`. The arrays in the arguments become its
+    operands. Their metadata becomes its attributes, except for `None` and for fields
+    with `repr=False`.
+
+    Under `grad`, `jvp` and `vmap`, the function's own operations take the place of
+    the composite. `checkify` does not look inside a composite.
 
     Args:
-        fn: What the operation means. Leave it out to get a decorator.
+        fn: The function that defines the operation. Leave it out to get a decorator.
         name: A name with a dotted namespace, such as `"mylib.softmax"`.
-        version: The version of the operation's meaning.
+        version: A number by which a compiler can tell revisions of the operation apart.
 
     Examples:
         >>> @jarp.composite(name="demo.total")

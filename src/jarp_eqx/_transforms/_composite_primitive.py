@@ -22,7 +22,7 @@ def _evaluate(*operands: Array, body: core.Jaxpr, **_: object) -> Sequence[Array
 
 
 class _Composite(core.Primitive):
-    """Stays one equation while it is staged, and dissolves under other transforms."""
+    """Stays one equation under `jit`, and is inlined under `grad` or `vmap`."""
 
     multiple_results = True
 
@@ -59,7 +59,7 @@ def _lower(
 def _transpose(
     cotangents: Sequence[Array], *operands: Any, body: core.Jaxpr, **_: object
 ) -> list[Array | None]:
-    # `jax.linear_transpose` asks for this rule, and binds nothing that could dissolve.
+    # `jax.linear_transpose` works on the staged equation, which is never inlined.
     linear = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
 
     def linear_part(values: dict[int, Array]) -> list[Array]:

@@ -1,6 +1,6 @@
-"""The `with` blocks `collect` and `inject`, and what keeps all blocks in order.
+"""The `with` blocks `collect` and `inject`, and the base of every block.
 
-Each block changes JAX's state for its thread, so they must close as they opened.
+A block changes JAX's state for its thread, so the last to open must close first.
 """
 
 import contextlib
@@ -85,14 +85,17 @@ def collect(collection: Hashable = None) -> Iterator[dict[Hashable, list[PyTree]
     """Record the checkpoints that run inside the block, in compiled code too.
 
     Args:
-        collection: Which collection to record; `...` for all of them.
+        collection: The collection to record, or `...` for all of them. This is not
+            a key: the block records every key of the collection.
 
     Yields:
-        A dict from each key to its values, in the order of execution, with NumPy
-            arrays for JAX's. It is complete when the block ends.
+        A dict with a list of values for each key, in the order of execution. Arrays
+            are recorded as NumPy arrays. The dict is complete when the block ends.
 
     Raises:
         ValueError: If nothing was recorded because `collection` is a key.
+        RuntimeError: If the block is opened inside a traced function. Use
+            [`capture`][jarp_eqx.trace.capture] there.
 
     Examples:
         >>> @jax.jit
@@ -109,7 +112,8 @@ def collect(collection: Hashable = None) -> Iterator[dict[Hashable, list[PyTree]
     if is_tracing():
         raise RuntimeError(
             "collect cannot be used inside a traced function, where no value exists "
-            "yet. Put the block around the call of the jitted or transformed function."
+            "yet. Put the block around the call of the jitted or transformed function, "
+            "or use trace.capture."
         )
     collector = Collector(collection)
     try:
@@ -126,18 +130,19 @@ def inject(
 ) -> Iterator[None]:
     """Replace the checkpoints that run inside the block, in compiled code too.
 
-    No gradient reaches a value that was replaced. Inside a traced function, the
-    values are built into the program, and gradients do reach them. In eager code,
-    metadata is replaced too.
+    No gradient flows back through a checkpoint that was replaced. If the block is
+    inside a traced function, the new values become part of the program, so you can
+    differentiate with respect to them.
 
     Args:
-        collection: Which collection to replace in; `...` for all of them.
-        values: For each key, the values for its encounters in order. Later
-            encounters are left alone. A dict from `collect` replays its run.
+        collection: The collection to look in, or `...` for all of them.
+        values: A list of new values for each key. The first time that the checkpoint
+            runs it gets the first value, and so on. After the last value, it is left
+            alone. Pass the dict from `collect` to replay a run.
 
     Raises:
-        ValueError: If a value has the wrong shape or structure. For compiled code,
-            that is when the block ends. Also at its end, if a value was not used.
+        ValueError: If a value has the wrong shape or structure, or is never used.
+            Unused values, and errors in compiled code, raise when the block ends.
 
     Examples:
         >>> f = jax.jit(lambda x: jarp.trace.checkpoint(x + 1, key="h") ** 2)

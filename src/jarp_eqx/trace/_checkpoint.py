@@ -8,11 +8,7 @@ import jax.core
 import numpy as np
 from jaxtyping import Array, ArrayLike, PyTree
 
-from jarp_eqx._core._arrays import (
-    NUMBERS,
-    abstract,
-    from_numpy,
-)
+from jarp_eqx._core._arrays import NUMBERS, abstract, from_numpy
 from jarp_eqx._core._contexts import Request, Tool, checkpoint_mode
 from jarp_eqx._core._metadata import is_hashable
 from jarp_eqx._core._paths import never, parts
@@ -46,13 +42,14 @@ def checkpoint(value: _T, *, key: Hashable, collection: Hashable = None) -> _T:
 
     The transforms [`capture`][jarp_eqx.trace.capture], [`patch`][jarp_eqx.trace.patch]
     and [`grad`][jarp_eqx.trace.grad] find it by its key, as do the blocks
-    [`collect`][jarp_eqx.trace.collect] and [`inject`][jarp_eqx.trace.inject]. With
-    none of them active, this adds nothing to the program.
+    [`collect`][jarp_eqx.trace.collect] and [`inject`][jarp_eqx.trace.inject]. While
+    none of them is active, a checkpoint adds nothing to the program.
 
     Args:
-        value: An array, or any mixed tree.
-        key: The name under which it is found.
-        collection: A group of checkpoints, to choose from.
+        value: An array, or a tree of arrays and metadata.
+        key: The name of the value.
+        collection: The name of a group of checkpoints. A tool sees this checkpoint
+            only if it is given the same `collection`, or `...`.
 
     Examples:
         >>> jarp.trace.checkpoint(jnp.ones(1), key="h")
@@ -90,8 +87,10 @@ def _run_checkpoint(
     if blocks and not is_tracing():
         value = _with_injected_metadata(value, key, collection, blocks)
 
-    # A number is metadata, which a program cannot hold, so a lone one is traced. But an
-    # int or a bool may steer Python, and is handed back unless it is to be replaced.
+    # A Python number is metadata, which a tool cannot stack or replace in a program. So
+    # a value that is just a number becomes an array. The caller may use an int or a
+    # bool as a shape or in an `if`, so it gets the original back unless a tool replaces
+    # this key.
     may_be_replaced = blocks or any(r.tool in ("inject", "patch") for r in requests)
     is_handed_back = isinstance(value, int) and not may_be_replaced
     needs_array = bool(requests) or (mode.injects and not is_handed_back)
@@ -119,7 +118,7 @@ def _run_checkpoint(
 def _with_injected_metadata(
     value: PyTree, key: Hashable, collection: Hashable, blocks: list[Injector]
 ) -> PyTree:
-    """Replace the metadata, as only eager code can. The arrays follow as usual."""
+    """Give `value` the metadata of its replacement. Its arrays are replaced later."""
     jax.effects_barrier()  # compiled checkpoints that came first get their values first
     for injector in blocks:
         if replacement := injector.peek(key, collection):
@@ -133,7 +132,7 @@ def _take_apart(
     arrays, skeleton = partition(value, also=[True] if is_traced_number else None)
     try:
         arrays = [from_numpy(array, f"checkpoint {key!r}") for array in arrays]
-    except ValueError:  # its message shows the number
+    except ValueError:  # the message shows the number, which may be a hidden field's
         if any(part.is_hidden for part in parts(value, opens=never)):
             raise ValueError(
                 f"checkpoint {key!r}: a NumPy value does not fit 32 bits. Enable "
@@ -164,7 +163,8 @@ def _leave_marks(
     for mark in marks("inject"):
         if mark.request.hidden_in:
             raise out_of_reach("inject", info.key, mark.request.hidden_in)
-        # A mark is an identity, so one that `inject` leaves answers "not replaced".
+        # The first operand is the flag "replaced". A mark returns its operands, so the
+        # flag stays false if `inject` has no value for this encounter.
         answer = _bind(np.False_, *map(unwrap_key, arrays), action=mark)
         arrays = _use_answer(info, arrays, answer)
     for mark in marks("patch")[::-1] + marks("grad"):
@@ -177,7 +177,7 @@ def _leave_marks(
 def _use_answer(
     info: CheckpointInfo, arrays: list[Array], answer: Sequence[Array]
 ) -> list[Array]:
-    """Use the replacements of an `inject` block, if it says that it has them."""
+    """Choose between `arrays` and the answer of `inject`: a flag, then new arrays."""
     is_replaced, *replacements = answer
     if not isinstance(is_replaced, jax.core.Tracer) and not is_replaced:
         return arrays

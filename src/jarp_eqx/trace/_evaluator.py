@@ -16,13 +16,7 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import (
-    Jaxpr,
-    JaxprEqn,
-    Primitive,
-    primitives,
-    unmapped_aval,
-)
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive, primitives, unmapped_aval
 from jax.interpreters import ad
 from jaxtyping import Array, PyTree
 
@@ -32,19 +26,15 @@ from jarp_eqx._core._skeleton import Skeleton, partition
 from jarp_eqx._internals import inner_programs, refused_by
 from jarp_eqx.trace._errors import in_batched_control_flow, listed, out_of_reach
 from jarp_eqx.trace._primitive import checkpoint_p
-from jarp_eqx.trace._values import (
-    CheckpointInfo,
-    Mark,
-    resharded,
-)
+from jarp_eqx.trace._values import CheckpointInfo, Mark, resharded
 from jarp_eqx.tree._describe import diff
 
 # For each key, arrays with a leading axis over its encounters. JAX would sort a plain
 # dict, and keys need not be comparable.
 ArraysByKey = OrderedDict[Hashable, list[Array]]
 Results = tuple[Sequence[Array], ArraysByKey]
-# From a visitor's data, a mark, its arrays and its row of inputs, to the arrays that
-# the program goes on with, and a row of outputs.
+# `visit(data, mark, arrays, inputs)` does the work of a tool at one encounter. It
+# returns the arrays that the program continues with, and the tool's outputs.
 Visit = Callable[
     [PyTree, Mark, Sequence[Array], Sequence[Array]],
     tuple[Sequence[Array], Sequence[Array]],
@@ -104,16 +94,20 @@ def find_marks(
 def count_encounters(
     equations: Iterable[JaxprEqn], request: Request
 ) -> Counter[Hashable]:
-    """The encounters of each key. One in a `scan` of no steps is there with 0."""
-    found: Counter[Hashable] = Counter()
+    """How often each key is met. A key in a `scan` of length 0 is listed, with 0."""
+    counts: Counter[Hashable] = Counter()
     for equation, times, construct in find_marks(equations, request):
         if not construct:
-            found[equation.params["action"].info.key] += times
-    return found
+            counts[equation.params["action"].info.key] += times
+    return counts
 
 
 class _FunctionAsPrimitive(Primitive):
-    """Replaces a primitive, so that `eval_jaxpr` calls us and does all the rest."""
+    """A function that takes the place of an equation's primitive.
+
+    This lets `eval_jaxpr` do the evaluation, with its name scopes and source lines,
+    and call us only for the equations that have marks in them.
+    """
 
     multiple_results = True
 
@@ -127,33 +121,36 @@ def evaluate(
 ) -> Results:
     """Run a program, with `inputs` for exactly the encounters in it."""
     equations = list(jaxpr.eqns)
-    found = [count_encounters([equation], visitor.request) for equation in equations]
-    shares = {}
+    counts = [count_encounters([equation], visitor.request) for equation in equations]
+    # Cut the inputs of each key into one piece for each equation that meets the key.
+    pieces = {}
     for key, arrays in inputs.items():
-        sizes = [inside[key] for inside in found if key in inside]
-        shares[key] = [iter(jax.lax.split(array, sizes)) for array in arrays]
-    parts: dict[Hashable, list[list[Array]]] = {}
+        sizes = [count[key] for count in counts if key in count]
+        pieces[key] = [iter(jax.lax.split(array, sizes)) for array in arrays]
+    output_pieces: dict[Hashable, list[list[Array]]] = {}
 
     def run(index: int, /, *operands: Array, **params: object) -> Sequence[Array]:
-        own = ArraysByKey(
-            (k, list(map(next, shares[k]))) for k in shares if k in found[index]
+        own_inputs = ArraysByKey(
+            (key, list(map(next, pieces[key])))
+            for key in pieces
+            if key in counts[index]
         )
         results, outputs = evaluate_equation(
-            jaxpr.eqns[index].primitive, params, visitor, own, operands
+            jaxpr.eqns[index].primitive, params, visitor, own_inputs, operands
         )
         for key, arrays in outputs.items():
-            parts.setdefault(key, []).append(arrays)
+            output_pieces.setdefault(key, []).append(arrays)
         return results
 
     for index, equation in enumerate(equations):
-        if found[index]:
+        if counts[index]:
             function = _FunctionAsPrimitive(functools.partial(run, index))
             equations[index] = equation.replace(primitive=function)
     program = getattr(jaxpr, "jaxpr", jaxpr).replace(eqns=equations)
     results = jax.core.eval_jaxpr(program, getattr(jaxpr, "consts", ()), *operands)
     return results, ArraysByKey(
         (key, list(map(_concatenate, zip(*rows, strict=True))))
-        for key, rows in parts.items()
+        for key, rows in output_pieces.items()
     )
 
 
@@ -180,7 +177,8 @@ def evaluate_equation(
     jaxpr = params[name]
     if primitive is primitives.scan_p:
         outer, _ = primitive.abstract_eval(*map(jax.typeof, operands), **params)
-        # What is stacked has one more axis outside the body than in it.
+        # The parameters that count the carry differ between versions of JAX. A carry
+        # has the same rank outside the body as inside, and a stacked output does not.
         pairs = zip(outer, jaxpr.out_avals, strict=True)
         num_carry = sum(a.ndim == b.ndim for a, b in pairs)
         settings = num_carry, params["length"], params["reverse"], params["unroll"]
@@ -214,13 +212,16 @@ _cached_functions: weakref.WeakKeyDictionary[
 def _cached_function(
     run: Callable[..., Results], jaxpr: Jaxpr, *settings: Hashable
 ) -> Callable[..., Results]:
-    """Bind `run` to a program, as the same function each time: JAX caches by that."""
-    alive = weakref.ref(jaxpr)
+    """Bind `run` to a program, and return the same function object each time.
+
+    JAX caches by the identity of a function, so a new one would be compiled again.
+    """
+    jaxpr_ref = weakref.ref(jaxpr)  # a strong one would keep the cache entry alive
 
     def marked(
         visitor: Visitor, inputs: ArraysByKey, operands: Sequence[Array]
     ) -> Results:
-        return run(alive(), visitor, inputs, operands, *settings)
+        return run(jaxpr_ref(), visitor, inputs, operands, *settings)
 
     return _cached_functions.setdefault(jaxpr, {}).setdefault((run, settings), marked)
 
@@ -235,17 +236,20 @@ def _evaluate_scan(
     reverse: bool,
     unroll: int,
 ) -> Results:
+    # The operands are the constants, the carry, and `xs`, which have one more axis.
     pairs = zip(operands, jaxpr.in_avals, strict=True)
     num_fixed = sum(x.ndim == aval.ndim for x, aval in pairs)  # pyright: ignore[reportAttributeAccessIssue]
     consts, xs = operands[: num_fixed - num_carry], operands[num_fixed:]
     init = operands[num_fixed - num_carry : num_fixed]
     per_step = count_encounters(jaxpr.eqns, visitor.request)
 
-    def step(carry: Sequence[Array], x: Results) -> tuple[Sequence[Array], Results]:
-        results, outputs = evaluate(jaxpr, visitor, x[1], [*consts, *carry, *x[0]])
+    def step(carry: Sequence[Array], row: Results) -> tuple[Sequence[Array], Results]:
+        x, step_inputs = row
+        results, outputs = evaluate(jaxpr, visitor, step_inputs, [*consts, *carry, *x])
         return results[:num_carry], (results[num_carry:], outputs)
 
-    def in_order(array: Array) -> Array:  # of execution, from that of the steps
+    def in_order(array: Array) -> Array:
+        """Encounters are in the order of execution, and a reversed scan starts last."""
         return array[::-1] if reverse else array
 
     by_step = ArraysByKey(
@@ -261,10 +265,10 @@ def _evaluate_scan(
 
 
 class MarkedProgram:
-    """A call as a program, and what is known about its checkpoints before it runs.
+    """A call that has been traced with marks, and the checkpoints that it will meet.
 
     Attributes:
-        infos: For each key, the form that all its values have, with the `vmap` axes.
+        infos: For each key, the structure and shapes of its values, with `vmap` axes.
         avals: For each key, JAX's types of those arrays, which hold their shardings.
         counts: For each key, how often it is met.
     """
@@ -311,7 +315,7 @@ class MarkedProgram:
         return self._result.fill(list(map(_as_jax, results))), outputs
 
     def zeros(self) -> ArraysByKey:
-        """A zero for each element of each value. One with no gradient is a `False`."""
+        """Zeros for every encounter. They are bools for an array with no gradient."""
         return ArraysByKey(
             (key, [_zeros(self.counts[key], aval) for aval in avals])
             for key, avals in self.avals.items()
@@ -322,7 +326,7 @@ class MarkedProgram:
 
 
 def _as_jax(array: Array) -> Array:
-    """A program holds its constants in a type that is no `jax.Array`."""
+    """Convert a constant of a jaxpr, whose class is not `jax.Array`."""
     return array if array.dtype == jax.dtypes.float0 else jnp.asarray(array)
 
 
@@ -371,13 +375,12 @@ def _never_met(
     for equation, *_ in find_marks(jaxpr.eqns, everything):
         info = equation.params["action"].info
         met.setdefault(info.collection, set()).add(info.key)
-    groups = [
-        listed(keys) + ("" if name is None else f" in collection={name!r}")
-        for name, keys in met.items()
-    ]
-    where = (
-        "" if request.collection is None else f" in collection={request.collection!r}"
-    )
+
+    def in_collection(name: Hashable) -> str:
+        return "" if name is None else f" in collection={name!r}"
+
+    groups = [listed(keys) + in_collection(name) for name, keys in met.items()]
+    where = in_collection(request.collection)
     return ValueError(
         f"{request.tool}: no checkpoint{where} has the key {listed(missing)}. "
         f"The function met {'; '.join(groups) or 'no checkpoint'}. A program that "

@@ -1,4 +1,7 @@
-"""The host's side of checkpoints: the open blocks of each thread."""
+"""The host's side of checkpoints: the open blocks of each thread.
+
+An "encounter" is one run of a checkpoint: one step of a loop, or one element of a vmap.
+"""
 
 import contextlib
 import itertools
@@ -27,7 +30,7 @@ class HostCall(NamedTuple):
 
 
 class Injector:
-    """Hands out a block's values in order, to the host or to a trace."""
+    """The values of one `inject` block, and how many of them have been used."""
 
     def __init__(
         self, collection: Hashable, values: Mapping[Hashable, Sequence[PyTree]]
@@ -70,7 +73,12 @@ class Injector:
     def next_for(
         self, info: CheckpointInfo, is_used: bool = True
     ) -> list[Array] | None:
-        """Count an encounter. Give its arrays, if it has any and they are used."""
+        """Count an encounter, and return its new arrays if there are any.
+
+        Args:
+            info: The checkpoint.
+            is_used: False if an inner block has already replaced this encounter.
+        """
         if not self.request.wants(info.key, info.collection):
             return None
         given, index = self.peek(info.key, info.collection), self._counts[info.key]
@@ -114,7 +122,9 @@ class Collector:
             self.values.setdefault(info.key, []).append(info.skeleton.fill(leaves))
 
 
-# The open blocks of each thread that has any, outermost first.
+# The open blocks of each thread that has any, outermost first. A callback may run in
+# another thread, so the program carries the index of its slot. Indices are reused, so
+# that later blocks reuse the programs too.
 _slots: dict[int, list[Collector | Injector]] = {}
 _slots_lock = threading.Lock()
 
@@ -129,7 +139,7 @@ def listening(listener: Collector | Injector) -> Iterator[None]:
             slot = next(i for i in itertools.count() if i not in _slots)
             _slots[slot] = []
     else:
-        jax.effects_barrier()  # programs that are still running are not its business
+        jax.effects_barrier()  # the new block must not see calls that began earlier
     _slots[slot].append(listener)
     injects = outer.injects or isinstance(listener, Injector)
     try:
@@ -157,12 +167,13 @@ def handle_encounter(
     info, replacement = call.info, None
     for injector in injectors(call.slot) if call.answers else ():
         try:
-            found = injector.next_for(info, is_used=replacement is None)
+            given = injector.next_for(info, is_used=replacement is None)
         except (TypeError, ValueError) as error:
-            # Raised here it would break JAX's stream of effects; the block does it.
+            # An error in a callback breaks the later ordered effects of the thread, so
+            # the block raises this one when it ends.
             injector.error = injector.error or error
         else:
-            replacement = replacement if found is None else found
+            replacement = replacement if given is None else given
     for listener in list(_slots.get(call.slot, ())) if call.records else ():
         if isinstance(listener, Collector):
             listener.see(info, replacement or arrays)

@@ -18,11 +18,7 @@ from jaxtyping import Array, PyTree
 
 from jarp_eqx._core._arrays import stack_arrays
 from jarp_eqx._core._contexts import Params, Request, checkpoint_mode
-from jarp_eqx._internals import (
-    copy_trace_settings,
-    current_trace,
-    trace_methods,
-)
+from jarp_eqx._internals import copy_trace_settings, current_trace, trace_methods
 from jarp_eqx.trace._errors import out_of_reach
 from jarp_eqx.trace._evaluator import (
     ArraysByKey,
@@ -35,16 +31,17 @@ from jarp_eqx.trace._evaluator import (
 from jarp_eqx.trace._host import Injector
 from jarp_eqx.trace._values import Mark
 
-# Takes a primitive, its operands and its parameters; may bind it, or anything else.
+# Takes a primitive, its operands and its parameters, and returns its results.
 Handler = Callable[["Interpreter", Primitive, Sequence[Array], Params], PyTree[Array]]
-# Wraps each call that goes past the handler, such as a function with a custom rule.
+# Gives the context for a call that JAX does not make through a primitive, so that the
+# handler never sees it, such as a call of a function with a custom derivative.
 AroundHidden = Callable[[str], contextlib.AbstractContextManager[object]]
 
 
 class Interpreter(jax.core.Trace):
     """A trace with no tracers of its own, which hands each primitive to a handler.
 
-    A `with` block has no function to trace, so this is its one way to see what runs.
+    A `with` block has no function to pass to `make_jaxpr`, so it needs such a trace.
     """
 
     def __init__(self, handler: Handler, around_hidden: AroundHidden) -> None:
@@ -109,8 +106,10 @@ def _encounters(
         return [(params["action"], construct)]
     if (times := run_count(primitive, params)) is None:
         times, construct = 1, construct or name
-    inner = (_encounters(e.primitive, e.params, request, construct) for e in equations)
-    return [encounter for found in inner for encounter in found] * times
+    one_run = []
+    for equation in equations:
+        one_run += _encounters(equation.primitive, equation.params, request, construct)
+    return one_run * times
 
 
 def _next_answer(injector: Injector, mark: Mark) -> list[Array]:
@@ -130,12 +129,17 @@ def _stack_rows(rows: list[list[Array]]) -> list[Array]:
 
 
 def _plan_answers(
-    injector: Injector, found: list[tuple[Mark, str]]
+    injector: Injector, encounters: list[tuple[Mark, str]]
 ) -> tuple[_Answers, ArraysByKey]:
-    """Give the answers, and for each encounter which one it gets: -1 for none."""
+    """Take the next values of an `inject` block for these encounters.
+
+    Returns:
+        The stacked answers of each mark, and for each key the row of those answers
+            that each encounter gets. The row is -1 once the values have run out.
+    """
     answers: dict[Mark, list[list[Array]]] = defaultdict(list)
     picks: dict[Hashable, list[int]] = defaultdict(list)
-    for mark, construct in found:
+    for mark, construct in encounters:
         key = mark.info.key
         if construct:
             if injector.has_more(key):
@@ -173,17 +177,18 @@ def injecting_into_program(injector: Injector) -> Iterator[None]:
         params: Params,
     ) -> PyTree[Array]:
         with set_current_trace(trace.parent_trace):
-            found = _encounters(primitive, params, request)
-            answers, picks = _plan_answers(injector, found)
+            encounters = _encounters(primitive, params, request)
+            answers, picks = _plan_answers(injector, encounters)
             if picks:
                 visitor = Visitor(request, _look_up_answer, answers)
                 return evaluate_equation(primitive, params, visitor, picks, operands)[0]
         return trace.forward(primitive, operands, params)
 
     def hidden_in(construct: str) -> contextlib.AbstractContextManager[object]:
-        # It is part of the mode, so that functions which were traced before notice.
-        left = frozenset(filter(injector.has_more, request.keys or ()))
-        hidden = request._replace(keys=left, hidden_in=construct)
+        # Make `checkpoint` raise for the keys that still have values. Changing the mode
+        # makes JAX trace a jitted function again, so its checkpoints raise too.
+        unfinished = frozenset(filter(injector.has_more, request.keys or ()))
+        hidden = request._replace(keys=unfinished, hidden_in=construct)
         mode = checkpoint_mode.value
         requests = tuple(hidden if r == request else r for r in mode.requests)
         return checkpoint_mode(mode._replace(requests=requests))

@@ -2,11 +2,13 @@
 
 It takes the arrays of a checkpoint, with the `batch` axes of its `action` in front:
 
-- With a `Mark` it is an identity, there to be found by the evaluator, which puts its
-  tool's work in its place.
-- With a `HostCall` it calls the host. JAX's own callbacks record twice under remat, or
-  cannot be batched in order. If the call `answers`, it returns whether each element is
-  replaced, and the replacements.
+- With a `Mark` it returns its operands. `_evaluator.py` finds the mark in the jaxpr,
+  and runs the work of a tool in its place.
+- With a `HostCall` it calls the host. If the call `answers`, it returns whether each
+  element is replaced, and the replacements.
+
+JAX's own callbacks cannot do the second job: `jax.debug.callback` runs twice under
+remat, and `vmap` refuses an ordered `io_callback`.
 """
 
 from collections.abc import Sequence
@@ -72,7 +74,10 @@ def _refuse_hoisting_from(construct: str, action: _Action) -> None:
 
 
 class _CheckpointPrimitive(Primitive):
-    """Sees each time that JAX runs it, also where JAX asks for none of its rules."""
+    """Refuses to be bound where JAX would run a checkpoint too often or too seldom.
+
+    The checks are in `bind_with_trace`, since JAX calls no rule in some such places.
+    """
 
     multiple_results = True
 
@@ -88,7 +93,8 @@ class _CheckpointPrimitive(Primitive):
         _refuse_split_loop(action)
         if _is_for_open_block(action) and is_in_backward_pass():
             raise in_backward_pass(action.info.key)
-        if not transforms_values(trace):  # so it has got past `_partial_eval_rule`
+        if not transforms_values(trace):
+            # Inside a custom derivative, JAX hoists without `_partial_eval_rule`.
             _refuse_hoisting_from("a custom derivative", action)
         return super().bind_with_trace(trace, args, avals, params)
 
@@ -111,7 +117,10 @@ def _types_and_effects(
 
 
 def _refuse_missed_mark(mark: Mark) -> None:
-    """`inject` leaves the marks that it has no value for. A transform must not."""
+    """Raise if a transform's mark runs, which means that the evaluator missed it.
+
+    `inject` does leave marks in the program, where it has no value for them.
+    """
     if _is_for_transform(mark):
         raise out_of_reach(mark.request.tool, mark.info.key, None)
 
@@ -175,7 +184,7 @@ def _jvp_rule(
 
 
 def _transpose_rule(_: object, *arrays: object, action: _Action) -> list[None]:
-    # A solver transposes its linear operator; that is no run of the checkpoint.
+    # A solver transposes its linear operator. That does not count as an encounter.
     _refuse_derivative(action)
     return [None] * len(arrays)
 

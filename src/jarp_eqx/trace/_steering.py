@@ -47,7 +47,7 @@ def fold() -> Iterator[None]:
         yield
         return
     mode = checkpoint_mode.value
-    if mode != Mode():  # in the cache key, so that a jitted function notices as well
+    if mode != Mode():  # a new mode makes the checkpoints of jitted functions raise too
         mode = mode._replace(in_fold=True)
     try:
         with jax.core.eval_context(), checkpoint_mode(mode):
@@ -62,7 +62,7 @@ def fold() -> Iterator[None]:
 
 @functools.cache
 def _never_merged() -> set[Primitive]:
-    """They have no effect to show for it, yet each call gives something new."""
+    """Primitives that declare no effect, yet give a new result at each call."""
     with jax.core.eval_context():
         empty = jax.make_jaxpr(lambda: jax.lax.empty((), bool))().eqns[0].primitive
     return {primitives.copy_p, primitives.rng_uniform_p, empty}
@@ -87,7 +87,7 @@ def _is_pure(primitive: Primitive, operands: Sequence[Array], params: Params) ->
     except Exception:  # binding it will report the error, if there is one
         return False
     avals += results if primitive.multiple_results else [results]
-    # A ref has another type, and each new one is a place of its own.
+    # Each new `jax.Ref` is a separate buffer, so only calls on plain arrays are merged.
     return not effects and all(isinstance(a, jax.core.ShapedArray) for a in avals)
 
 
@@ -95,10 +95,9 @@ def _is_pure(primitive: Primitive, operands: Sequence[Array], params: Params) ->
 def memoize() -> Iterator[None]:
     """Run or stage identical primitive calls on identical operands only once.
 
-    Effects and checkpoints are never merged. The block sees the calls made in it
-    directly: a function that JAX traces by itself, such as a jitted one or a loop
-    body, counts as one call unless it has a block of its own. Composites and functions
-    with custom derivatives are not merged.
+    The block does not look inside a jitted function or a loop, which counts as one
+    call. To merge calls in there, put another block inside it. Effects, checkpoints,
+    composites and functions with custom derivatives are never merged.
 
     Examples:
         >>> def f(x):
@@ -109,7 +108,7 @@ def memoize() -> Iterator[None]:
     """
     from jarp_eqx.trace._interpreter import Interpreter, interpreting
 
-    # The operands are kept beside the results, so that their ids stay theirs.
+    # The keys contain id()s, so keep the operands alive beside the results.
     memo: dict[Hashable, tuple[PyTree[Array], Sequence[Array]]] = {}
 
     def handle(
@@ -127,10 +126,8 @@ def memoize() -> Iterator[None]:
                 return list(result) if primitive.multiple_results else result
         result = trace.forward(primitive, operands, params)
         if None not in keys and _is_pure(primitive, operands, params):
-            memo[key] = (
-                (tuple(result) if primitive.multiple_results else result),
-                operands,
-            )
+            kept = tuple(result) if primitive.multiple_results else result
+            memo[key] = kept, operands
         return result
 
     try:
@@ -150,7 +147,8 @@ class _ScopeName(str):
 def tag(*tags: Hashable) -> Iterator[None]:
     """Tag the equations that are built inside the block.
 
-    Nested blocks add up. Each tag also shows as a scope in JAX's profiler.
+    An equation gets the tags of every block around it. Each tag also shows as a scope
+    in JAX's profiler.
 
     Examples:
         >>> def f(x):
@@ -184,10 +182,10 @@ def _tagged(
             yield from _tagged(inner, tags)
 
 
-def tagged(
-    jaxpr: Jaxpr,
-) -> Iterator[tuple[JaxprEqn, frozenset[Hashable]]]:
-    """Yield each equation with its [`tag`][jarp_eqx.trace.tag]s, nested programs too.
+def tagged(jaxpr: Jaxpr) -> Iterator[tuple[JaxprEqn, frozenset[Hashable]]]:
+    """Yield each equation of a jaxpr with its [`tag`][jarp_eqx.trace.tag]s.
+
+    This includes the equations inside jitted functions, loops and branches.
 
     Examples:
         >>> [tags for _, tags in jarp.trace.tagged(jax.make_jaxpr(jnp.sin)(1.0))]
@@ -231,8 +229,8 @@ def _token(fn: Callable[..., object]) -> Hashable:
 def override(name: str, fn: Callable[..., Any]) -> Iterator[None]:
     """Run `fn` in place of the [`composite`][jarp_eqx.composite] called `name`.
 
-    This reaches functions that are already compiled. Inside `fn`, the composite
-    means what it did before the block.
+    This reaches functions that are already compiled. `fn` may call the composite, and
+    then gets the implementation from before the block.
 
     Raises:
         RuntimeError: If the block is inside a traced function, and the composite is

@@ -72,14 +72,14 @@ def capture(
     """Make a function that returns the values at checkpoints beside `f`'s result.
 
     Args:
-        f: A function that JAX can trace. It may take and return mixed trees.
-        *keys: The checkpoints to return; every one if none is given.
-        collection: Which collection to look in; `...` for all of them.
+        f: A function that JAX can trace. It may take and return metadata too.
+        *keys: The checkpoints to return. With no keys, all are returned.
+        collection: The collection to look in, or `...` for all of them.
 
     Returns:
-        A function that returns `(result, {key: values})`. Each array in `values` has
-            a leading axis over the key's encounters, in the order of execution. Then
-            come the axes of each `vmap` inside `f`, outermost first, and then its own.
+        A function that returns `(result, {key: values})`. A checkpoint may run several
+            times, so its arrays are stacked along a new first axis, in the order of
+            execution. Each `vmap` inside `f` adds an axis after that, outermost first.
 
     Examples:
         >>> def f(x):
@@ -102,9 +102,9 @@ def capture(
 class _Edit:
     """What an edit computes, apart from the arrays that it closes over.
 
-    To know an edit by its function would miss a variable that has changed, and would
-    compile again for each new lambda. So it is traced on every call, and two edits
-    are equal when their operations are.
+    This is part of JAX's cache keys. A key made of the edit's function would miss a
+    closed-over variable that has changed, and each new lambda would be compiled again.
+    So the edit is traced on every call, and two edits are equal if their jaxprs are.
     """
 
     def __init__(self, jaxpr: Jaxpr) -> None:
@@ -121,19 +121,17 @@ class _Edit:
 
 
 def _operations(jaxpr: Jaxpr) -> Hashable:
+    """A key that is equal for jaxprs that differ only in the names of variables."""
     defined = itertools.chain(jaxpr.invars, *(e.outvars for e in jaxpr.eqns))
     numbers = {var: number for number, var in enumerate(defined)}
 
+    def name(atom: "core.Var | core.Literal") -> Hashable:
+        if isinstance(atom, core.Literal):
+            return atom.aval, np.asarray(atom.val).tobytes()
+        return atom.aval, numbers[atom]
+
     def names(atoms: Sequence["core.Var | core.Literal"]) -> Hashable:
-        return tuple(
-            (
-                a.aval,
-                np.asarray(a.val).tobytes()
-                if isinstance(a, core.Literal)
-                else numbers[a],
-            )
-            for a in atoms
-        )
+        return tuple(map(name, atoms))
 
     steps = ((e.primitive, names(e.invars), fingerprint(e.params)) for e in jaxpr.eqns)
     return names(jaxpr.invars), *steps, names(jaxpr.outvars)
@@ -144,7 +142,7 @@ def _trace_edit(
     info: CheckpointInfo,
     avals: Sequence[jax.core.ShapedArray],
 ) -> tuple[_Edit, list[Array]]:
-    """Give the edit and what it closes over, which it takes before `n` and arrays."""
+    """Return `(traced, closed_over)`, for `traced(*closed_over, n, *arrays)`."""
 
     def on_arrays(n: Array, *arrays: Array) -> list[Array]:
         new = Replacement(edit(info.skeleton.fill(arrays), n))
@@ -177,7 +175,7 @@ def _apply_edit(
 ) -> tuple[_Arrays, _Arrays]:
     edit, closed_over = edits[mark.info.key]
     pairs = zip(edit(*closed_over, *row, *arrays), arrays, strict=True)
-    # The old array lends only its type and its devices.
+    # The result takes the weak type and the sharding of the old array.
     return [replace_if(True, new, jax.lax.stop_gradient(old)) for new, old in pairs], ()
 
 
@@ -203,11 +201,12 @@ def patch(
     Gradients flow through an edit, and to what it closes over.
 
     Args:
-        f: A function that JAX can trace. It may take and return mixed trees.
-        edits: For each key, a function `edit(value, n)` that gives the new value, of
-            the same structure and shapes. `n` is a traced integer that counts the
-            key's encounters from 0. `value` has the axes of each `vmap` inside `f`.
-        collection: Which collection to look in; `...` for all of them.
+        f: A function that JAX can trace. It may take and return metadata too.
+        edits: For each key, a function `edit(value, n)` that returns the new value,
+            with the same structure and shapes. `n` is a traced integer: 0 the first
+            time that the checkpoint runs, 1 the second time, and so on. Under a
+            `vmap` inside `f`, `value` is the whole batch.
+        collection: The collection to look in, or `...` for all of them.
 
     Examples:
         >>> def f(x):
@@ -252,12 +251,12 @@ def grad(
 
     Args:
         f: A function that JAX can trace, and that returns a real scalar.
-        *keys: The checkpoints to differentiate by; every one if none is given.
-        collection: Which collection to look in; `...` for all of them.
+        *keys: The checkpoints to take the gradient at. With no keys, all are used.
+        collection: The collection to look in, or `...` for all of them.
 
     Returns:
-        A function that returns `{key: gradients}`, shaped as the values of
-            [`capture`][jarp_eqx.trace.capture] are. As in `jax.grad`, the gradient
+        A function that returns `{key: gradients}`, with the same shapes as in
+            [`capture`][jarp_eqx.trace.capture]. As in `jax.grad`, the gradient
             for an array of integers or PRNG keys has the dtype `float0`.
 
     Examples:

@@ -30,7 +30,7 @@ from jarp_eqx._core._skeleton import Skeleton, partition
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CheckpointInfo:
-    """One call of `checkpoint`, less its arrays.
+    """One call of `checkpoint`, without its arrays.
 
     A primitive takes only arrays, so the rest travels as one of its parameters.
     """
@@ -73,35 +73,39 @@ def resharded(array: Array, like: Array) -> Array:
 
 
 def replace_if(replaced: ArrayLike, new: Array, old: Array) -> Array:
-    """`new` if `replaced`, else `old`, whose weak type later dtypes depend on."""
+    """`new` if `replaced`, else `old`. Keeps a weak type, which decides promotion."""
     if jax.typeof(old).weak_type and not jax.typeof(new).weak_type:
         new = jax.lax.full_like(old, 0).at[...].set(new)
     return jnp.where(replaced, resharded(new, old), old)
 
 
 class Replacement:
-    """A value that is to replace a checkpoint's.
+    """A new value for a checkpoint, from `inject` or from an edit of `patch`.
 
-    It is taken apart at once, since a host callback must not call JAX.
+    Its arrays are copied to NumPy at once, since a host callback must not call JAX.
     """
 
     def __init__(self, value: PyTree) -> None:
         leaves, self._treedef = flatten(value)
         self._types = [abstract(x) if eqx.is_array(x) else x for x in leaves]
-        self._leaves = [_detached(x) if eqx.is_array(x) else x for x in leaves]
+        self._leaves = [_host_copy(x) if eqx.is_array(x) else x for x in leaves]
         arrays, self._skeleton = partition(value)
         self._array_types = list(map(abstract, arrays))
 
     def replace_metadata_of(self, value: PyTree) -> PyTree:
-        """Give `value` this one's metadata, unless their arrays are in other places."""
+        """Combine the arrays of `value` with the metadata of this replacement.
+
+        If the two have arrays at different paths, `value` is returned as it is, and
+        `arrays_for` reports the difference.
+        """
         if partition(value)[1] == self._skeleton:
             return value
-        form = self._skeleton.fill(self._array_types)
-        if isinstance(value, NUMBERS) and isinstance(form, NUMBERS):
+        template = self._skeleton.fill(self._array_types)
+        if isinstance(value, NUMBERS) and isinstance(template, NUMBERS):
             return value  # it is replaced as an array, just as in compiled code
         changed = [
             (left, right)
-            for _, kind, left, right, _ in differences(value, form)
+            for _, kind, left, right, _ in differences(value, template)
             if kind in ("structure", "metadata")
             and not (is_shaped(left) and isinstance(right, NUMBERS))
         ]
@@ -109,8 +113,8 @@ class Replacement:
             return value
         leaves = zip(leaf_paths(value), flatten(value)[0], strict=True)
         arrays = {path: leaf for path, leaf in leaves if eqx.is_array(leaf)}
-        is_array = [path in arrays for path in leaf_paths(form)]
-        _, skeleton = partition(form, also=is_array)
+        is_array = [path in arrays for path in leaf_paths(template)]
+        _, skeleton = partition(template, also=is_array)
         return skeleton.fill(list(arrays.values()))
 
     def arrays_for(self, info: CheckpointInfo, subject: str) -> list[Array]:
@@ -140,22 +144,23 @@ class Replacement:
 
 
 def _require_form(info: CheckpointInfo, given: PyTree, subject: str) -> None:
+    """Raise unless `given` has the structure, shapes and metadata of the checkpoint."""
     expected = info.skeleton.fill(info.types)
-    found = first_difference(
+    difference = first_difference(
         expected, given, lambda d: d.kind not in ("dtype", "weak type")
     )
-    if isinstance(found, Difference):
-        in_metadata = found.kind == "metadata" and not (
-            is_shaped(found.left) or is_shaped(found.right)
-        )
-        note = " Metadata can be replaced only by inject, outside every transform."
-        raise ValueError(
-            f"{subject} does not fit the checkpoint (expected vs given): "
-            f"{found}.{note if in_metadata else ''}"
-        )
+    if not isinstance(difference, Difference):
+        return
+    message = (
+        f"{subject} does not fit the checkpoint (expected vs given): {difference}."
+    )
+    has_array = is_shaped(difference.left) or is_shaped(difference.right)
+    if difference.kind == "metadata" and not has_array:
+        message += " Metadata can be replaced only by inject, outside every transform."
+    raise ValueError(message)
 
 
-def _detached(array: Array) -> Array | np.ndarray:
+def _host_copy(array: Array) -> Array | np.ndarray:
     if isinstance(array, jax.core.Tracer):
         return unwrap_key(array)
     with jax.core.eval_context():
@@ -168,7 +173,8 @@ def _in_dtype_of(
     """Give a leaf the dtype of the checkpoint, or `None` if its value would change."""
     if is_key(like) or is_key(given):
         return leaf if given.dtype == like.dtype else None
-    if not is_numeric(given.dtype) or (given.dtype.kind == "c" != like.dtype.kind):
+    drops_imaginary_part = given.dtype.kind == "c" and like.dtype.kind != "c"
+    if drops_imaginary_part or not is_numeric(given.dtype):
         return None
     may_round = jnp.issubdtype(like.dtype, jnp.inexact)
     if isinstance(leaf, jax.core.Tracer):
