@@ -26,6 +26,10 @@ def square(x):
     return h * h
 
 
+def doubling(x):
+    return jax.lax.scan(lambda c, _: (2 * mark(c), None), x, length=3)[0]
+
+
 def recorded(fn, *args):
     with collect() as got:
         fn(*args)

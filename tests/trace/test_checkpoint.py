@@ -1,3 +1,5 @@
+import traceback
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -7,7 +9,7 @@ import pytest
 from marked import JITS, X, mark, recorded, square
 from support import assert_same, primitives
 
-from jarp_eqx.trace import checkpoint, collect, inject
+from jarp_eqx.trace import capture, checkpoint, collect, inject
 
 
 def test_no_equation_without_a_block():
@@ -115,6 +117,26 @@ def test_an_integer_that_no_block_wants_still_steers_python():
 def test_a_wide_numpy_integer_is_not_recorded_wrapped():
     with pytest.raises(ValueError, match="checkpoint 'h': 1099511627776 does not fit"):
         recorded(mark, np.array(2**40))
+
+
+def test_the_error_for_a_wide_integer_does_not_show_a_hidden_field():
+    class Account(eqx.Module):
+        pin: np.ndarray = eqx.field(repr=False)
+
+    with pytest.raises(ValueError, match=r"'h'.*does not fit.*x64") as caught:
+        recorded(mark, Account(np.array(2**40)))
+    assert str(2**40) not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_numpy_buffer_is_read_at_each_checkpoint():
+    def refill():
+        buffer = np.zeros((), "float32")
+        for i in range(3):
+            buffer[...] = i
+            mark(buffer)
+
+    assert recorded(refill) == recorded(jax.jit(refill)) == [0, 1, 2]
+    assert capture(refill)()[1]["h"].tolist() == [0, 1, 2]
 
 
 def test_bad_arguments():

@@ -8,15 +8,11 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
-from marked import JITS, X, mark, recorded, square
+from marked import JITS, X, doubling, mark, recorded, square
 from support import compilations, counted
 
 import jarp_eqx as jarp
 from jarp_eqx.trace import _host, checkpoint, collect, inject
-
-
-def doubling(x):
-    return jax.lax.scan(lambda c, _: (2 * mark(c), None), x, length=3)[0]
 
 
 def test_collections_and_nesting():
@@ -182,7 +178,8 @@ class TestABackwardPassThatRunsTheCheckpointAgain:
         with make():
             assert jax.grad(custom)(self.ONE) == 4
 
-    def test_a_diffrax_solve(self, make):
+    @pytest.mark.parametrize("mark", [mark, jax.jit(mark)], ids=["plain", "jitted"])
+    def test_a_diffrax_solve(self, make, mark):
         def solve(y0):
             term = diffrax.ODETerm(lambda t, y, _: -mark(y))
             return diffrax.diffeqsolve(term, diffrax.Euler(), 0, 1, 0.25, y0).ys[0]

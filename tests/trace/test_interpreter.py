@@ -1,14 +1,10 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from marked import JITS, X, mark, recorded, square
+from marked import JITS, X, doubling, mark, recorded, square
 from support import assert_same, primitives
 
 from jarp_eqx.trace import checkpoint, inject
-
-
-def doubling(x):
-    return jax.lax.scan(lambda c, _: (2 * mark(c), None), x, length=3)[0]
 
 
 class TestInjectInsideATrace:

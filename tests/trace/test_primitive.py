@@ -3,16 +3,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from marked import JITS, X, mark, recorded, square
+from marked import JITS, X, doubling, mark, recorded, square
 from support import assert_same, primitives
 
 import jarp_eqx as jarp
 from jarp_eqx import trace
 from jarp_eqx.trace import collect, inject
-
-
-def doubling(x):
-    return jax.lax.scan(lambda c, _: (2 * mark(c), None), x, length=3)[0]
 
 
 def injected(f, values):
@@ -245,12 +241,47 @@ def test_grad_of_scan_keeps_a_loop_invariant_checkpoint_in_it(outer, inner, cons
 class TestLimits:
     """What `jax.debug.print` does too, and programs that were traced before a tool."""
 
-    def test_a_value_that_vmap_does_not_batch_is_recorded_once(self):
-        assert recorded(jax.vmap(lambda x: x + mark(X[1])), X) == [1]
+    @staticmethod
+    def unbatched_value(see):
+        jax.vmap(lambda x: x + see(X[1]))(X)
 
-    def test_a_compiled_composite_of_jax_is_dropped_if_nothing_uses_it(self):
-        unused = jax.lax.composite(square, "test.square")
-        assert recorded(jax.jit(lambda x: (unused(x), x)[1]), 2.0) == []
+    @staticmethod
+    def unused_composite_of_jax(see):
+        unused = jax.lax.composite(see, "test.unused")
+        jax.jit(lambda x: (unused(x), see(x))[1])(2.0)
+
+    @staticmethod
+    def loop_that_masks_its_finished_elements(see):
+        def loop(*args):
+            return eqx.internal.while_loop(*args, max_steps=4, kind="lax")
+
+        jax.vmap(lambda x: count_to_two(x, see, loop))(X)
+
+    @staticmethod
+    def rule_that_calls_its_function_twice(see):
+        custom = jax.custom_jvp(see)
+        custom.defjvps(lambda tangent, _, x: tangent * see(x))
+        jax.grad(custom)(2.0)
+
+    @pytest.mark.parametrize(
+        "run",
+        [
+            unbatched_value,
+            unused_composite_of_jax,
+            loop_that_masks_its_finished_elements,
+            rule_that_calls_its_function_twice,
+        ],
+    )
+    def test_a_checkpoint_runs_as_often_as_a_debug_callback(self, run):
+        seen = []
+
+        def see(x):
+            jax.debug.callback(lambda x: seen.append(x.item()), x, ordered=True)
+            return x
+
+        run(see)
+        jax.effects_barrier()
+        assert recorded(run, mark) == seen != []
 
     def test_a_program_that_was_traced_before_has_no_checkpoints(self):
         jitted = jax.jit(square)
