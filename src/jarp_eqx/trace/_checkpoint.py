@@ -84,8 +84,10 @@ def _run_checkpoint(
     """Run a checkpoint for the open blocks, and for the tools that asked for it."""
     mode = checkpoint_mode.value
     blocks = [b for b in injectors(mode.slot) if b.request.wants(key, collection)]
+    is_number = isinstance(value, NUMBERS)
     if blocks and not is_tracing():
         value = _with_injected_metadata(value, key, collection, blocks)
+        is_number = is_number and isinstance(value, NUMBERS)  # not a 5 in place of None
 
     # A Python number is metadata, which a tool cannot stack or replace in a program. So
     # a value that is just a number becomes an array. The caller may use an int or a
@@ -94,7 +96,7 @@ def _run_checkpoint(
     may_be_replaced = blocks or any(r.tool in ("inject", "patch") for r in requests)
     is_handed_back = isinstance(value, int) and not may_be_replaced
     needs_array = bool(requests) or (mode.injects and not is_handed_back)
-    is_traced_number = isinstance(value, NUMBERS) and needs_array
+    is_traced_number = is_number and needs_array
     info, original = _take_apart(value, key, collection, is_traced_number)
 
     if mode.slot is None:
