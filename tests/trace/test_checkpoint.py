@@ -128,6 +128,21 @@ def test_the_error_for_a_wide_integer_does_not_show_a_hidden_field():
     assert str(2**40) not in "".join(traceback.format_exception(caught.value))
 
 
+def test_a_hidden_field_that_differs_is_named_and_not_shown():
+    class Client(eqx.Module):
+        token: str = eqx.field(repr=False, static=True)
+
+    first, second = Client("s3cret-1"), Client("s3cret-2")
+    with pytest.raises(ValueError, match="token") as by_capture:
+        capture(lambda: (mark(first), mark(second)))()
+    with (
+        pytest.raises(ValueError, match="token") as by_inject,
+        inject(values={"h": [second]}),
+    ):
+        jax.jit(lambda: mark(first))()
+    assert "s3cret" not in f"{by_capture.value} {by_inject.value}"
+
+
 def test_a_numpy_buffer_is_read_at_each_checkpoint():
     def refill():
         buffer = np.zeros((), "float32")
