@@ -284,6 +284,17 @@ def test_a_second_base_does_not_lose_its_options(base):
         class Both(Logged, Fixed):
             pass
 
+    class Freed(Fixed):
+        k: Array = jarp.array(default=1.0, trainable=True)
+
+    class Quiet(Fixed):
+        pass
+
+    with pytest.raises(TypeError, match=r"Other\.k would lose the trainable="):
+
+        class Other(Quiet, Freed):
+            pass
+
     class Mended(Logged, Fixed):
         k: Array = 1.0
 

@@ -71,6 +71,12 @@ def test_nor_are_the_keys_inside_it(field, call):
     assert "sesame" not in text
 
 
+def test_nor_does_an_error_suggest_them():
+    text = told(jarp.replace, client(FIELDS["static"]())({"sesame": 1}), {"token.s": 2})
+    assert "nearest paths are 'token'" in text
+    assert "sesame" not in text
+
+
 def test_a_hidden_scalar():
     class Lock(jarp.Module):
         pin: jax.Array = jarp.array(repr=False, bounds=(0, 5000))

@@ -1,4 +1,5 @@
 import dataclasses
+import logging
 import types
 
 import equinox as eqx
@@ -230,7 +231,21 @@ class Holder:
         self.params = params
 
 
-@pytest.mark.parametrize("cls", [TrainState, Holder, types.SimpleNamespace])
+class Slotted:
+    __slots__ = ("inner", "itself")
+
+    def __init__(self, params):
+        self.inner, self.itself = Holder([Holder(params)]), self
+
+
+def test_functions_and_loggers_are_passed_over():
+    jitted = [jit(lambda x: x + np.ones(1)) for jit in (jax.jit, jarp.filter_jit)]
+    assert [fn(jnp.ones(1)) for fn in jitted] == [2, 2]
+    others = [*jitted, jax.nn.relu, logging.getLogger(), Slotted("no array")]
+    assert list(state_dict([jnp.ones(1), others])) == ["0"]
+
+
+@pytest.mark.parametrize("cls", [TrainState, Holder, Slotted, types.SimpleNamespace])
 def test_arrays_in_an_object_that_is_no_pytree_are_not_dropped(cls):
     buried = cls(params={"net": NET})
     for tree in (buried, {"w": jnp.ones(1), "s": buried}):
@@ -347,6 +362,14 @@ class TestStaticValues:
         code += f"print(jarp.state_dict({make})['__static__'].tobytes().decode())"
         here = state_dict(eval(make))["__static__"].tobytes().decode()
         assert run_python(code).stdout.strip() == here
+
+    def test_the_record_can_be_excluded(self):
+        saved, like = (eqx.nn.Linear(1, 1, key=jax.random.key(i)) for i in (0, 1))
+        assert list(state_dict(saved, exclude="__static__")) == ["weight", "bias"]
+        load = jax.jit(load_state_dict, static_argnames="exclude")
+        assert_same(load(like, state_dict(saved), exclude="__static__"), saved)
+        with pytest.raises(ValueError, match=r"__static__: this record .* is traced"):
+            load(like, state_dict(saved))
 
     def test_a_damaged_record_is_an_error(self):
         state = state_dict(NET) | {"__static__": np.zeros(3, "u1")}

@@ -138,12 +138,12 @@ def define(*, kw_only: bool = False) -> Callable[[type[_T]], type[_T]]: ...
 def define(cls: type | None = None, /, *, kw_only: bool = False) -> object:
     """Make a class a [`Module`][jarp_eqx.Module] whose fields can be assigned.
 
-    An assignment converts, checks and decides `auto()` anew; a refused one leaves
-    the object as it was. Instances are not hashable.
+    An assigned value is converted and checked, as in the constructor. If it is refused,
+    the object stays as it was. Instances are not hashable.
 
-    Like the other decorators, it builds the class anew. So `__init_subclass__` runs
-    twice, the second time without class keywords; if that matters, derive from
-    `Module`.
+    Like the other decorators, this builds the class a second time. So a base's
+    `__init_subclass__` runs twice, the second time without class keywords. If that
+    matters, derive from `Module`.
 
     Examples:
         >>> @jarp.define

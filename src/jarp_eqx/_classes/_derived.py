@@ -109,10 +109,11 @@ def forget(module: object) -> None:
 
 
 class derived(Generic[_T]):
-    """A read-only property that is computed once for an object's present values.
+    """A read-only property that is computed once, and again when the object changes.
 
-    It is no leaf, and no part of the structure, equality or pickles. So it is right
-    after `replace`, after assignment and under every transform, gradients included.
+    The value is no leaf, and no part of the object's structure, equality or pickles. So
+    it is right after `replace`, after assignment and under every transform, and
+    gradients flow through it to the fields.
 
     Examples:
         >>> class Rod(jarp.Module):

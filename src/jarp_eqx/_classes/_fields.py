@@ -117,7 +117,7 @@ class Marker(dataclasses.Field):
         # arguments for a cache, and lets any error through but a `TypeError`.
         if self.name is None:
             raise ValueError(
-                "A marker has no effect inside Annotated[...]. It goes after the "
+                "A marker has no effect in an annotation. It goes after the "
                 "equals sign, as in `x: Array = jarp.array(trainable=False)`."
             )
         return id(self)
@@ -132,6 +132,11 @@ def _declarations(cls: type, name: str) -> list[dataclasses.Field[Any]]:
     return list(dict.fromkeys(filter(None, fields)))
 
 
+def _in_force(constraints: Mapping[str, Any]) -> dict[str, Any]:
+    """Without `trainable=True`, `bounds=None` and `transform=None`, which lift one."""
+    return {k: v for k, v in constraints.items() if v is not None and v is not True}
+
+
 def _merged_constraints(fields: Iterable[object]) -> dict[str, Any]:
     """The constraints that hold after all these declarations of one field."""
     merged: dict[str, Any] = {}
@@ -140,7 +145,7 @@ def _merged_constraints(fields: Iterable[object]) -> dict[str, Any]:
         if "bounds" in stated or "transform" in stated:  # either replaces both
             merged = _without(merged, ("bounds", "transform"))
         merged |= {name: stated[name] for name in _CONSTRAINTS if name in stated}
-    return {k: v for k, v in merged.items() if v is not None and v is not True}
+    return _in_force(merged)
 
 
 def _as_marker(given: object, inherited: Marker) -> Marker:
@@ -179,8 +184,9 @@ def _refuse_lost_constraints(cls: type, name: str, field: object) -> None:
     if isinstance(field, dataclasses.Field) and field.metadata.get("static"):
         return
     kept = field.constraints if isinstance(field, Marker) else {}
-    for option, value in _merged_constraints(_declarations(cls, name)).items():
-        if kept.get(option) is not value:
+    merged = _merged_constraints(_declarations(cls, name))
+    for option in _CONSTRAINTS:
+        if _in_force(kept).get(option) is not merged.get(option):
             raise TypeError(
                 f"{cls.__name__}.{name} would lose the {option}= that one of its bases "
                 "gives it, since a dataclass takes a field from the first base that "
@@ -235,11 +241,13 @@ def _marker(role: Role, options: Mapping[str, Any]) -> Any:
 def array(**options: Unpack[DataOptions]) -> Any:
     """Declare a field that is always data.
 
-    A number, a NumPy array or a nested list of scalars becomes one JAX array that
-    is not weakly typed. `None` and `jax.ShapeDtypeStruct` pass. Any other PyTree
-    keeps its structure and has its leaves converted. Python numbers and NumPy arrays
-    become floats, or complex, if the annotation asks for that and no value is lost. The
-    options are those of [`field`][jarp_eqx.field].
+    A number, a NumPy array or a nested list of scalars becomes one JAX array that is
+    not weakly typed. Any other PyTree keeps its structure and has its leaves converted.
+    `None` and `jax.ShapeDtypeStruct` stay as they are.
+
+    If the annotation asks for floats, as `Float[Array, ""]` does, Python and NumPy
+    integers are converted to floats. The options are those of
+    [`field`][jarp_eqx.field].
 
     Examples:
         >>> class Spring(eqx.Module):
@@ -251,10 +259,11 @@ def array(**options: Unpack[DataOptions]) -> Any:
 
 
 def static(**options: Unpack[FieldOptions]) -> Any:
-    """Declare a field that is always metadata, compared by type and value.
+    """Declare a field that is always metadata, and so is never traced.
 
-    An array anywhere in the value is refused. The options are those of
-    [`field`][jarp_eqx.field], less `trainable`, `bounds` and `transform`.
+    Values are compared by type as well, so `2` differs from `2.0`. An array anywhere in
+    the value is an error. The options are those of [`field`][jarp_eqx.field], except
+    `trainable`, `bounds` and `transform`.
 
     Examples:
         >>> class Solver(eqx.Module):
@@ -266,11 +275,11 @@ def static(**options: Unpack[FieldOptions]) -> Any:
 
 
 def auto(**options: Unpack[DataOptions]) -> Any:
-    """Declare a field that is data or metadata, as its value is.
+    """Declare a field that is data if it holds an array, and metadata otherwise.
 
-    [`is_data`][jarp_eqx.tree.is_data] decides at construction, assignment and
-    [`replace`][jarp_eqx.replace]; transforms keep the role. The options are those
-    of [`field`][jarp_eqx.field].
+    [`is_data`][jarp_eqx.tree.is_data] decides at construction, at assignment and in
+    [`replace`][jarp_eqx.replace]. A transform never changes the decision. The options
+    are those of [`field`][jarp_eqx.field].
 
     Examples:
         >>> class Gain(eqx.Module):
@@ -292,14 +301,16 @@ def field(
         **options: Those below, and the options of `dataclasses.field`.
 
     Other Parameters:
-        trainable (bool): `False` keeps all that the field holds out of `parameters`,
-            `ravel`, `filter_grad` and `tree.mask`. Reading it stops no gradient.
+        trainable (bool): `False` makes `optimizer`, `parameters`, `ravel`,
+            `filter_grad` and `tree.mask` leave out all that the field holds. It does
+            not stop gradients.
         bounds (tuple): `(lower, upper)`, each a number, an array that broadcasts to the
             field, or `None`. A concrete value outside them is refused. `parameters`
             keeps to them, and `ravel` hands them to solvers.
         transform (object): Any other constraint, for `parameters`: an object with
             NumPyro's interface, such as `biject_to(constraints.simplex)`.
-        converter (Callable): Sees each value before its role is decided.
+        converter (Callable): Is applied to each new value first, before `array` and
+            `auto` look at the value.
         factory (Callable): A short name for `default_factory`.
 
     Examples:

@@ -132,10 +132,12 @@ class Module(eqx.Module, metaclass=ModuleMeta):
     """An `equinox.Module` whose annotated fields are checked at construction.
 
     The checks run after `__init__` and the converters, and before `__check_init__`.
-    Axis names are shared between the fields. `class A(Module, kw_only=True)` makes
-    the fields of `A` keyword-only. The `__orig_class__` of a generic instance does not
-    survive a copy or a transform. The constructor is Equinox's, and does not guard
-    against an argument that contains itself.
+    An axis name means the same size in all the fields. `class A(Module, kw_only=True)`
+    makes the fields of `A` keyword-only. In a notebook, an instance shows as a table.
+
+    As in Equinox, the constructor does not guard against an argument that contains
+    itself. An instance of a generic class, such as `Pair[int](...)`, loses its
+    `__orig_class__` in a copy or a transform.
 
     Examples:
         >>> class Line(jarp.Module):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import logging
 import types
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,9 +12,9 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from jarp_eqx._classes._static_record import is_compared
-from jarp_eqx._core._arrays import NUMBERS, flatten
-from jarp_eqx._core._metadata import atoms
+from jarp_eqx._classes._static_record import RECORD_KEY, is_compared
+from jarp_eqx._core._arrays import NUMBERS
+from jarp_eqx._core._metadata import attributes_of, is_flat
 from jarp_eqx._core._paths import Part, holds_nodes, parts, same_path, shown, subtree
 from jarp_eqx._core._rules import DottedKey, Rule, are_rules, read_rules
 from jarp_eqx._core._selection import Selection, spread
@@ -93,12 +94,29 @@ def _has_key(part: Part, use: _Use) -> bool:
     return type(part.value) in NUMBERS and (use is _Use.LOADED or is_marked)
 
 
+# What these refer to belongs to the program, and not to one object.
+_SHARED = (type, types.ModuleType, types.FunctionType, enum.Enum, logging.Logger)
+
+
+def _holds_arrays(holder: object) -> bool:
+    """Whether an array lies among an object's attributes and items, at any depth."""
+    pending, seen = [holder], set()
+    while pending:
+        value = pending.pop()
+        if eqx.is_array(value):
+            return True
+        if id(value) in seen or isinstance(value, _SHARED) or is_flat(value):
+            continue
+        seen.add(id(value))
+        pending += attributes_of(value).values()
+        if isinstance(value, dict | list | tuple):
+            pending += value.values() if isinstance(value, dict) else value
+    return False
+
+
 def _refuse_buried_arrays(part: Part, caller: str) -> None:
     """Raise if a leaf is an object that holds arrays, which JAX does not look into."""
-    if isinstance(part.value, (*NUMBERS, jax.Ref, type, types.ModuleType)):
-        return
-    attributes = list(getattr(part.value, "__dict__", {}).values())
-    if any(map(eqx.is_array, flatten(list(atoms([part.value, attributes])))[0])):
+    if _holds_arrays(part.value):
         raise TypeError(
             f"{caller}: {shown(part.path)} is a {type(part.value).__name__} that holds "
             "arrays, but it is no PyTree, so they cannot be reached. Derive the class "
@@ -173,6 +191,7 @@ class Contents(NamedTuple):
         static: The chosen static values, by path.
         has_values: Whether the whole tree has anything to load.
         unexpected: The keys of the state that are in the choice, but not in the tree.
+        records: The keys of the state's records of static values, unless excluded.
     """
 
     all_parts: list[Part]
@@ -180,6 +199,7 @@ class Contents(NamedTuple):
     static: dict[str, Any]
     has_values: bool
     unexpected: list[str]
+    records: list[str]
 
 
 def contents(
@@ -187,41 +207,45 @@ def contents(
     select: Selection,
     exclude: Selection,
     caller: str,
-    state_keys: Sequence[str] = (),
+    state_keys: Sequence[str],
 ) -> Contents:
+    """Apply a choice to a tree, and to those of the `state_keys` that it lacks."""
     all_parts = _walk(tree)
     uses = _uses(all_parts)
     with_key = [i for i, part in enumerate(all_parts) if _has_key(part, uses[i])]
     known = {all_parts[index].path for index in with_key}
-    foreign = [key for key in state_keys if key not in known]
-    nameable = all_parts + [_part_for_key(all_parts[0], key) for key in foreign]
-    foreign_indices = range(len(all_parts), len(nameable))
+    only_in_state = (key for key in state_keys if key not in known)
+    foreign = dict(enumerate(only_in_state, start=len(all_parts)))
+    nameable = all_parts + [_part_for_key(all_parts[0], k) for k in foreign.values()]
+    records = {index for index, key in foreign.items() if key.endswith(RECORD_KEY)}
 
     chosen = set(range(len(nameable)))
     if select is not None:
         chosen = _covered(nameable, select, f"{caller}(select=)")
-        chosen.update(_metadata_beside(all_parts, chosen))
-        if not _only_patterns(select):  # nothing else can tell of a bare key
-            chosen.update(foreign_indices)
+        chosen.update(_metadata_beside(all_parts, chosen), records)
+        if not _only_patterns(select):  # no class or predicate can judge a bare key
+            chosen.update(foreign)
     if exclude is not None:
         chosen -= _covered(nameable, exclude, f"{caller}(exclude=)")
 
     keys, static = {}, {}
-    for index in with_key:
-        path = all_parts[index].path
+    for index, part in enumerate(all_parts):
         if index not in chosen or uses[index] is _Use.IGNORED:
             continue
-        if path in keys:
-            raise same_path(path)
-        keys[path] = index
-    for index, part in enumerate(all_parts):
-        if index not in chosen:
-            continue
+        if _has_key(part, uses[index]):
+            if part.path in keys:
+                raise same_path(part.path)
+            keys[part.path] = index
+        elif uses[index] is _Use.LOADED and not part.is_node:
+            _refuse_buried_arrays(part, caller)
         is_field = dataclasses.is_dataclass(all_parts[part.parent].value)
         if uses[index] is _Use.COMPARED and is_field:
             static[part.path] = part.value
-        elif uses[index] is _Use.LOADED and not (part.is_node or part.is_array):
-            _refuse_buried_arrays(part, caller)
-    has_values = any(uses[index] is _Use.LOADED for index in with_key)
-    unexpected = [nameable[i].path for i in foreign_indices if i in chosen]
-    return Contents(all_parts, keys, static, has_values, unexpected)
+    return Contents(
+        all_parts,
+        keys,
+        static,
+        has_values=any(uses[index] is _Use.LOADED for index in with_key),
+        unexpected=[foreign[i] for i in sorted((chosen & foreign.keys()) - records)],
+        records=[foreign[index] for index in sorted(records & chosen)],
+    )

@@ -42,7 +42,7 @@ def state_dict(
         tree: Any PyTree.
         select: The [parts](choosing.md) to save; by default all. The numbers and static
             values of the modules that hold them are saved too.
-        exclude: The parts to leave out.
+        exclude: The parts to leave out. `"__static__"` leaves out the record.
 
     Raises:
         TypeError: If an object that is no PyTree holds arrays.
@@ -56,16 +56,16 @@ def state_dict(
         >>> list(jarp.state_dict({"head": Head([1.0], [0.0], 2)}, exclude="**.bias"))
         ['head.weight', 'head.heads', '__static__']
     """
-    chosen = contents(tree, select, exclude, "state_dict")
+    chosen = contents(tree, select, exclude, "state_dict", [RECORD_KEY])
     if chosen.has_values and not chosen.keys:
         raise ValueError("state_dict: select= and exclude= leave nothing to save.")
     state = {
         key: stored_form(key, chosen.all_parts[index].value)
         for key, index in chosen.keys.items()
     }
-    if chosen.static:
-        if RECORD_KEY in state:
-            raise same_path(RECORD_KEY)
+    if chosen.static and RECORD_KEY in state:
+        raise same_path(RECORD_KEY)
+    if chosen.static and chosen.records:
         state[RECORD_KEY] = write_record(chosen.static)
     return state
 
@@ -146,9 +146,7 @@ def _refuse_other_units(absent: Iterable[str], state: Mapping[str, Any]) -> None
             )
 
 
-def _compare_records(
-    chosen: Contents, state: Mapping[str, Any], record_keys: Iterable[str]
-) -> dict[str, str]:
+def _compare_records(chosen: Contents, state: Mapping[str, Any]) -> dict[str, str]:
     """Say how the static values differ from those that were saved, by path."""
     # A number that the state lacks may have been a `None` or a string then.
     lacking = {
@@ -157,7 +155,7 @@ def _compare_records(
         if key not in state and type(chosen.all_parts[index].value) in NUMBERS
     }
     misfits = {}
-    for key in record_keys:
+    for key in chosen.records:
         try:
             misfits |= compare_record(key, state[key], chosen.static | lacking)
         except Misfit as misfit:
@@ -207,14 +205,12 @@ def load_state_dict(
             f"load_state_dict(like, state) needs a dict of arrays by path for `state`, "
             f"got {described(state)}."
         )
-    record_keys = [key for key in map(str, state) if key.endswith(RECORD_KEY)]
-    value_keys = [key for key in map(str, state) if key not in record_keys]
-    chosen = contents(like, select, exclude, "load_state_dict", value_keys)
+    chosen = contents(like, select, exclude, "load_state_dict", list(map(str, state)))
     wanted = [key for key in chosen.keys if key not in chosen.static]
     absent = [key for key in wanted if key not in state]
     _refuse_other_units(absent, state)
     new, misfits = _read_values(chosen, state)
-    misfits |= _compare_records(chosen, state, record_keys)
+    misfits |= _compare_records(chosen, state)
 
     loads_nothing = chosen.has_values and len(absent) == len(wanted)
     # Other frameworks save no Python numbers.

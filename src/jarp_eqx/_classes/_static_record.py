@@ -80,7 +80,7 @@ def _read_record(array: Any) -> Mapping[str, str]:
     if not isinstance(entries, dict):
         raise Misfit(
             "this record of static values is traced or damaged. Load outside jit, or "
-            "drop the key to load without comparing them"
+            "exclude this key to load without comparing them"
         )
     return entries
 

@@ -1,7 +1,7 @@
 """Whether two trees match, and the differences between them that matter to a trace."""
 
 import collections
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from jaxtyping import PyTree
@@ -96,7 +96,7 @@ def _metadata_parts(a: object, b: object) -> list[tuple[Hashable, object, object
 
 def _compare(
     a: PyTree, b: PyTree
-) -> tuple[list[tuple[Any, object, object]], list[tuple[Hashable, object, object]]]:
+) -> tuple[Sequence[tuple[Any, object, object]], Sequence[tuple[Hashable, Any, Any]]]:
     """Compare one level: give the differences there, and the parts to look into."""
     in_a, in_b = children(a), children(b)
     if in_a is not None and in_b is not None and type(a) is type(b):

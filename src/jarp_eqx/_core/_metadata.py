@@ -246,14 +246,14 @@ def detach(value: _T) -> _T:
             base.__setitem__(copy, key, detach(item))
     elif isinstance(value, list | set):
         base.__init__(copy, map(detach, base.__iter__(value)))
-    for name, attribute in _attributes(value).items():
+    for name, attribute in attributes_of(value).items():
         object.__setattr__(copy, name, detach(attribute))
     if cls.__dictoffset__ and vars(value) is value:  # a dict that is its own `__dict__`
         object.__setattr__(copy, "__dict__", copy)
     return copy
 
 
-def _attributes(value: object) -> dict[str, object]:
+def attributes_of(value: object) -> dict[str, object]:
     """What an object holds beside its items: its `__dict__` and its slots."""
     attributes = {}
     if isinstance(value, collections.defaultdict):
@@ -329,7 +329,7 @@ def picklable(value: object) -> object:
         return jax.tree.map(picklable, value)
     if not callable(value) or isinstance(value, type):
         return value
-    modules = list(_JAX_MODULES)
+    modules: list[str] = list(_JAX_MODULES)
     if getattr(value, "__name__", None) == "<lambda>":
         modules.append(value.__module__)
     for module in modules:

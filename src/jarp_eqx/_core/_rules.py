@@ -415,7 +415,11 @@ def matches_nothing(rule: Rule, all_parts: Sequence[Part], subject: str) -> Valu
         )
     else:
         pattern = ".".join(step for step in rule.steps if isinstance(step, str))
-        nearest = nearest_paths(pattern, (part.path for part in all_parts))
+        # The keys inside a `repr=False` field are part of its value.
+        paths = (
+            part.path for part in all_parts if not all_parts[part.parent].is_hidden
+        )
+        nearest = nearest_paths(pattern, paths)
         advice = "The tree has no parts."
         if nearest:
             advice = f"The nearest paths are {', '.join(map(repr, nearest))}."

@@ -177,7 +177,7 @@ class Axes:
         """Raise for a typo, but not for a name that is unbound as its array is None."""
         if self.declared is None or not isinstance(error.__cause__, NameError):
             return
-        name, text = error.__cause__.name, hint_text(hint)
+        name, text = str(error.__cause__.name), hint_text(hint)
         if name not in self.declared or f"{{{name}" in text:
             raise jaxtyping.AnnotationError(
                 f"{path}: the annotation {text} uses the name {name!r}, which nothing "
