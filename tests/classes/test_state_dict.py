@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import models
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from support import assert_same, run_python
 
@@ -392,6 +394,7 @@ def adapted(seed, **options):
 
 class TestPartialFiles:
     STATE = state_dict(adapted(1, gain=2.0), select="**.lora_*")
+    RULES = ("head", "**.bias", "blocks.1", "blocks.*.gain", "**.p", eqx.nn.Linear)
 
     def test_it_holds_the_chosen_arrays_and_the_settings_beside_them(self):
         assert [key for key, x in self.STATE.items() if x.ndim] == [
@@ -423,6 +426,13 @@ class TestPartialFiles:
     def test_a_part_of_a_whole_file(self, select):
         loaded = load_state_dict(adapted(2), state_dict(adapted(1)), select=select)
         assert_same(loaded, jarp.replace(adapted(1), {"q.lora_a": [2.0]}))
+
+    @given(st.lists(st.sampled_from(RULES), min_size=1, max_size=3))
+    def test_a_choice_and_the_rest_make_the_whole(self, rules):
+        saved, loaded = models.net(1, scale=0.5), models.net(2)
+        for choice in ({"select": rules}, {"exclude": rules}):
+            loaded = load_state_dict(loaded, state_dict(saved, **choice), **choice)
+        assert_same(loaded, saved)
 
     def test_predicates_trees_of_bools_and_fixed_fields(self):
         decay = models.Decay()

@@ -171,3 +171,17 @@ def test_the_orbax_recipe_on_a_model(tmp_path):
         other = jarp.replace(models.net(2), {"config.axes": ("a", "longer", "one")})
         with pytest.raises(ValueError, match=r"config\.axes: the static value"):
             manual["restore"](checkpointer, path, other)
+
+
+def test_a_stored_record_of_static_values_is_still_compared():
+    stored = safetensors.numpy.load_file(
+        ROOT / "tests/stored/static_record.safetensors"
+    )
+    meta = {
+        "kind": "rbf",
+        "stride": (1, None, 0.5),
+        "words": tuple(map(str, range(40))),
+    }
+    assert jarp.load_state_dict(models.Plain(0.0, meta, "unit"), stored).x == 2
+    with pytest.raises(ValueError, match=r"meta: the static.*\n  either: the static"):
+        jarp.load_state_dict(models.Plain(0.0, meta | {"kind": "m"}, "none"), stored)
