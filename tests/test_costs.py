@@ -51,15 +51,10 @@ any_bounds = pytest.mark.parametrize("bounds", BOUNDS.values(), ids=BOUNDS)
 
 @any_bounds
 def test_bounds_add_nothing_to_the_memory_of_a_vector(bounds):
-    def ravel_and_constrain():
-        flat, structure = ravel()
-        structure.constrain(flat)
-        return flat, structure
-
     ravel = large(bounds)
-    ravel_and_constrain()  # compiling allocates
+    ravel()  # compiling allocates
     with allocating() as used:
-        flat, structure = ravel_and_constrain()
+        flat, structure = ravel()
     assert used["host"] < LITTLE
     assert flat.nbytes <= used["device"] < flat.nbytes + 1000
     assert structure.upper.shape == flat.shape
@@ -104,7 +99,7 @@ def test_warm_calls_with_an_entry_mask_or_a_missing_gradient_send_nothing():
 
 def test_parameters_and_build_copy_nothing_large():
     tree = {"base": jnp.ones(SIZE), "w": jnp.ones(SIZE), "k": jnp.ones(())}
-    options = {"exclude": "base", "bounds": {"k": (0, None)}, "tie": {"base": "w"}}
+    options = {"bounds": {"k": (0, None)}, "tie": {"base": "w"}}
     for given in ({"exclude": "base"}, options, {"tie": {"base": lambda m: m["w"]}}):
         jarp.parameters(tree, **given)
         with allocating() as used:
@@ -157,7 +152,6 @@ def test_a_pattern_still_reaches_into_a_vocabulary():
     }
     assert jarp.tree.find(model, "words")["words"] is model.words
     assert jarp.replace(model, {"*.7": "seven"}).words[6:8] == ["6", "seven"]
-    assert jarp.tree.mask(model, exclude="words.7").weight
     last = jarp.filter_jit(lambda m: m.words[-1])
     assert last(model) == "299"
     model.words[-1] = word = type("Word", (str,), {})("299")

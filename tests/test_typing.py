@@ -9,6 +9,7 @@ from typing import assert_type
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, Float
 
 import jarp_eqx as jarp
@@ -64,6 +65,7 @@ assert_type(Mass(jnp.ones(1)).total, Array)
 params, build = jarp.parameters(Rod(jnp.ones(1)), bounds={"x": (0, None)})
 assert_type(build, jarp.Builder[Rod])
 assert_type(build(params), Rod)
+assert_type(build(optax.apply_updates(params, params)), Rod)
 assert_type(build.log_det(params), Array)
 
 

@@ -50,6 +50,7 @@ CALLS = {
     "diff": jarp.tree.diff,
     "stack": lambda a, b: jarp.tree.stack([a, b]),
     "where": lambda a, b: jarp.tree.where(True, a, b),
+    "ravel": lambda a, b: jarp.ravel(a)[1].ravel(b),
 }
 
 

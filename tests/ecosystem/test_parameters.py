@@ -15,7 +15,7 @@ import optax
 import optimistix
 import paramax
 import pytest
-from numpyro.distributions import biject_to, constraints
+from numpyro.distributions import biject_to, constraints, transforms
 from numpyro.infer.util import potential_energy
 from scipy import optimize
 from support import assert_same, counted
@@ -196,10 +196,11 @@ def test_a_mixture_has_the_density_that_numpyro_gives_it():
     @jax.jit
     def densities(p, build):
         ours = log_p(**vars(build(p))) + build.log_det(p)
-        return ours, -potential_energy(theirs, (), {}, p)
+        by_site = {key.removesuffix(".raw"): u for key, u in p.items()}
+        return ours, -potential_energy(theirs, (), {}, by_site)
 
     params, build = jarp.parameters(MIXTURE)
-    assert [u.shape for u in params.values()] == [(2,), (3,), (3,)]
+    assert [u.shape for u in params.values()] == [(3,), (3,), (2,)]
     assert_same(build(params), MIXTURE, rtol=1e-5)
     for shift in (0, 0.7, -1.3):
         ours, expected = densities(jax.tree.map(lambda u: u + shift, params), build)  # noqa: B023
@@ -231,16 +232,90 @@ def test_numpyros_transforms_are_checked_shared_and_pickled():
         for each in (build, pickle.loads(pickle.dumps(build))):
             assert_same(jax.jit(traced)(each, params), shares, rtol=1e-6)
     assert len(traced.calls) == 1
-    with pytest.raises(ValueError, match=r"w is \[0\.4 0\.4 0\.4\].*\[0\.4 0\.4 0\.2"):
+    with pytest.raises(ValueError, match=r"w\[2\] is 0\.4.*comes back as 0\.(2|19)"):
         jarp.parameters({"w": jnp.full(3, 0.4)}, transform=transform)
     with pytest.raises(TypeError, match=r"pass biject_to\(constraint\)"):
         jarp.parameters(shares, transform={"w": constraints.simplex})
 
 
-@pytest.mark.parametrize("x", [0.0, 1e-3])
+@pytest.mark.parametrize("x", [0.0, 0.01])
 @pytest.mark.parametrize(
     "support", [constraints.interval(-0.5, 3.0), constraints.greater_than(-100.0)]
 )
 def test_a_start_near_zero_is_in_the_range_of_its_transform(x, support):
     params, build = jarp.parameters([jnp.array(x)], transform={"0": biject_to(support)})
     assert build(params)[0] == pytest.approx(x, abs=1e-4)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize(
+    ("x", "support", "entry"),
+    [
+        (3.0, constraints.greater_than(-1e9), "w"),
+        (0.0, constraints.interval(-1e9, 1e9), "w"),
+        (0.0, constraints.positive, "w"),
+        (0.0, constraints.unit_interval, "w"),
+        ([0.5, 0.5, 0], constraints.simplex, r"w\[2\]"),
+        ([0, 0.5, 0.5], constraints.simplex, r"w\[0\]"),
+        ([0.6, 0.4, 1e-9], constraints.simplex, r"w\[2\]"),
+        ([0.125] * 8 + [1e-9], constraints.simplex, r"w\[8\]"),
+        ([1.0, 1.0], constraints.ordered_vector, r"w\[\d\]"),
+    ],
+)
+def test_a_start_that_a_transform_loses_is_refused(x, support, entry, wrap):
+    start = wrap(
+        lambda w: jarp.parameters({"w": w}, transform={"w": biject_to(support)})
+    )
+    with pytest.raises((ValueError, RuntimeError), match=rf"{entry} is .*64-bit"):
+        jax.block_until_ready(start(jnp.array(x)))
+
+
+class Cube(transforms.Transform):
+    """As users write one: it has no `tree_flatten`."""
+
+    def __call__(self, u):
+        return u**3
+
+    def _inverse(self, x):
+        return jnp.cbrt(x)
+
+    def log_abs_det_jacobian(self, u, x, intermediates=None):
+        return jnp.log(3 * u**2)
+
+
+@pytest.mark.parametrize(
+    ("x", "transform"),
+    [
+        (np.full(2000, 1 / 2000), biject_to(constraints.simplex)),
+        (np.array([1e-9, 0.6, 0.4]), biject_to(constraints.simplex)),
+        (np.eye(3), biject_to(constraints.positive_definite)),
+        (np.eye(3), biject_to(constraints.corr_cholesky)),
+        (np.array([-1.0, 0, 1]), biject_to(constraints.ordered_vector)),
+        (np.zeros(2), transforms.AffineTransform(0.0, 1e6)),
+        (np.array([8.0, -1]), Cube()),
+        (
+            np.array([8.0]),
+            transforms.ComposeTransform([transforms.ExpTransform(), Cube()]),
+        ),
+    ],
+)
+def test_a_valid_start_comes_back(x, transform):
+    params, build = jarp.parameters({"w": jnp.array(x)}, transform={"w": transform})
+    for each in (build, pickle.loads(pickle.dumps(build))):
+        back = jax.jit(lambda build: build(params)["w"])(each)
+        np.testing.assert_allclose(back, x, rtol=5e-3, atol=1e-6)
+    assert np.isfinite(build.log_det(params))
+    assert f"by {type(transform).__name__}" in repr(build)
+
+
+def test_a_fit_within_wide_bounds():
+    params, build = jarp.parameters({"x": jnp.zeros(())}, bounds={"x": (-1e9, 1e9)})
+    solver = optimistix.LevenbergMarquardt(1e-6, 1e-6)
+    best = optimistix.least_squares(lambda p, _: build(p)["x"] - 3, solver, params)
+    assert build(best.value)["x"] == pytest.approx(3, rel=1e-5)
+
+
+def test_what_paramax_fixes_stays_fixed():
+    tree = {"w": jnp.ones(2), "frozen": paramax.non_trainable(models.net())}
+    assert list(jarp.parameters(tree)[0]) == ["w"]
+    assert jarp.ravel(tree, select=eqx.is_inexact_array)[1].size == 2

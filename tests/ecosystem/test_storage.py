@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 import models
 import numpy as np
+import optax
 import pytest
+from safetensors.numpy import load_file
 from support import ROOT, assert_same, run_python
 
 import jarp_eqx as jarp
@@ -105,13 +107,42 @@ def test_format_3_opens():
     assert loaded == bounded_structure()
     params, expected = models.fit()
     assert repr(build) == repr(expected)
-    assert_same(build(params), expected(params))
+    assert_same(
+        build({k.removesuffix(".raw"): u for k, u in params.items()}), expected(params)
+    )
+
+
+def test_a_stored_builder_takes_the_params_that_were_stored_with_it():
+    stored = pickle.loads((STORED / "format_3_params.pickle").read_bytes())
+    params, build = stored["params"], stored["build"]
+    for each in (build, pickle.loads(pickle.dumps(build))):
+        values = jarp.state_dict(each(params))
+        assert_same(
+            {key: values[key] for key in stored["model"]}, stored["model"], 1e-6
+        )
+        assert each.log_det(params) == pytest.approx(stored["log_det"], rel=1e-6)
+    fresh = models.fit()[1]
+    assert_same(jarp.load_state_dict(fresh, stored["build_state"]), fresh)
+
+
+def test_the_changelog_migrates_saved_params_and_their_optimiser_state():
+    params, build = jarp.parameters([models.Decay(), jnp.zeros(2)])
+    like = params, optax.adam(0.1).init(params)
+    stored = load_file(STORED / "format_3_training.safetensors")
+    with pytest.raises(ValueError, match="changelog"):
+        jarp.load_state_dict(like, stored)
+    migration = re.search(r"```py\n(.*?)```", (ROOT / "CHANGELOG.md").read_text(), re.S)
+    names = {"jarp": jarp, "like": like, "stored": stored}
+    exec(migration[1], names)
+    params, state = names["loaded"]
+    assert_same(build(params)[0], models.Decay(1.809676, 0.2692142), rtol=1e-6)
+    assert state[0].mu["0.amplitude.raw"] == pytest.approx(0.1 * np.log(2))
 
 
 @pytest.mark.parametrize("load", [_structure.load, _builder.load])
 def test_a_later_format_is_refused(load):
     with pytest.raises(ValueError, match="Upgrade jarp-eqx"):
-        load(4)
+        load(5)
 
 
 def test_new_pickles_name_only_the_documented_modules():

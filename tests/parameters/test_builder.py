@@ -1,5 +1,7 @@
 import copy
+import gc
 import pickle
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +9,7 @@ import models
 import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
-from support import assert_same, compilations, counted
+from support import assert_same, compilations, counted, primitives
 
 import jarp_eqx as jarp
 
@@ -38,7 +40,7 @@ def test_builders_that_differ_do_not_share_a_program():
 
 
 def test_vmap_gives_a_batch_of_whole_models():
-    draws = jax.vmap(BUILD)({"amplitude": jnp.zeros(3), "fraction": jnp.zeros(3)})
+    draws = jax.vmap(BUILD)(dict.fromkeys(PARAMS, jnp.zeros(3)))
     assert_same(draws, jarp.tree.stack([models.Decay()] * 3))
 
 
@@ -70,7 +72,7 @@ def test_shardings_are_kept(axis_type):
     jitted = jax.jit(lambda build, params: build(params))
     for model in (build(params), jitted(build, params)):
         assert_same(model, tree, rtol=1e-6)
-        for array in [*model.values(), params["bounded"], params["scaled"]]:
+        for array in [*model.values(), params["bounded.raw"], params["scaled.raw"]]:
             assert array.sharding.is_equivalent_to(columns, 2)
     assert "all-gather" not in jitted.lower(build, params).compile().as_text()
 
@@ -90,11 +92,14 @@ def test_it_pickles(clone):
 @pytest.mark.parametrize(
     ("params", "message"),
     [
-        ({"amplitude": 0.0}, "'fraction' is missing"),
+        ({"amplitude.raw": 0.0}, "'fraction.raw' is missing"),
         (PARAMS | {"offset": 0.0}, "'offset' is no parameter"),
-        (PARAMS | {"fraction": jnp.ones(2)}, r"'fraction' needs .* \(\).*jax\.vmap"),
-        (PARAMS | {"fraction": None}, "'fraction' needs an array"),
-        (PARAMS | {"fraction": 1j}, "'fraction' needs float32"),
+        (
+            PARAMS | {"fraction.raw": jnp.ones(2)},
+            r"'fraction.raw' needs .* \(\).*jax\.vmap",
+        ),
+        (PARAMS | {"fraction.raw": None}, "'fraction.raw' needs an array"),
+        (PARAMS | {"fraction.raw": 1j}, "'fraction.raw' needs float32"),
     ],
 )
 def test_bad_params(call, params, message):
@@ -132,3 +137,106 @@ def test_the_table():
     texts = [repr(jax.tree.map(str, build))]
     jax.eval_shape(lambda traced: texts.append(repr(traced)), build)
     assert all("in [..., inf]" in text for text in texts)
+
+
+class Secret(jarp.Module):
+    w: jax.Array = jarp.array(default=1.0, bounds=(0, None), repr=False)
+    pin: jax.Array = jarp.array(default=4711.0, trainable=False, repr=False)
+    salt: float = jarp.auto(default=4711.0, repr=False)
+    rate: float = jarp.auto(default=0.25)
+    eps: float = jarp.static(default=1e-5)
+
+
+def test_the_table_lists_python_floats_and_hides_what_is_hidden():
+    _, build = jarp.parameters([Secret(), 0.5, 3])
+    assert repr(build).splitlines()[1:-1] == [
+        "0.w     free        float32[]  in [0, inf]",
+        "0.pin   fixed       float32[]",
+        "0.salt  not fitted  float      a Python float",
+        "0.rate  not fitted  0.25       a Python float",
+        "1       not fitted  0.5        a Python float",
+    ]
+    assert "4711" not in build._repr_html_()
+
+
+def test_no_error_shows_a_hidden_start():
+    for start in (
+        jarp.parameters,
+        lambda m, **o: jarp.ravel(m, **o)[1].unconstrain([4711]),
+    ):
+        with pytest.raises(ValueError, match="w is not strictly inside") as error:
+            start(Secret(4711.0), bounds={"w": (0, 1)})
+        assert "4711" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("tree", "options"),
+    [
+        (lambda x: {"k": x}, lambda x: {"bounds": {"k": (0, 9)}}),
+        (lambda x: {"k": x}, lambda x: {"scale": {"k": x}}),
+        (lambda x: {"k": x, "c": x}, lambda x: {"exclude": "c"}),
+        (
+            lambda x: {"k": jnp.full(3, x)},
+            lambda x: {"transform": {"k": models.Softplus(x / 2)}},
+        ),
+    ],
+)
+def test_a_batch_of_builders_has_to_be_mapped_over(tree, options):
+    starts = jnp.array([1.0, 2.0, 3.0])
+    params, build = jax.vmap(lambda x: jarp.parameters(tree(x), **options(x)))(starts)
+    for call in (jax.vmap(build), jax.vmap(build.log_det), build):
+        with pytest.raises(ValueError, match="map over build too"):
+            call(params)
+    built = jax.vmap(lambda build, params: build(params))(build, params)
+    assert_same(built, jax.vmap(tree)(starts), rtol=1e-6)
+
+
+def test_a_fixed_array_keeps_its_shape_and_its_declared_bounds():
+    params, build = jarp.parameters(models.Decay(), exclude="fraction")
+    for value in (7.0, jnp.full(3, 7.0)):
+        with pytest.raises(ValueError, match=r"fixed\.fraction.* is 7\.0.*outside"):
+            jarp.replace(build, {"fixed.fraction": value})
+    with pytest.raises(ValueError, match=r"fixed\.fraction has the shape \(3,\)"):
+        jarp.replace(build, {"fixed.fraction": jnp.full(3, 0.5)})(params)
+    with pytest.raises(TypeError, match=r"fixed\.offset is no array"):
+        jarp.replace(build, {"fixed.offset": "1"})(params)
+    changed = jarp.replace(build, {"fixed.fraction": 0.25})
+    assert_same(changed(params), models.Decay(fraction=0.25))
+    _, lifted = jarp.parameters(
+        models.Decay(), exclude="fraction", bounds={"fraction": None}
+    )
+    assert jarp.replace(lifted, {"fixed.fraction": 7.0})(params).fraction == 7
+
+
+def test_ties_and_transforms_are_freed():
+    def use():
+        tie, transform = (lambda m: 2 * m["a"]), Fresh()
+        tree = {"a": jnp.ones(()), "b": jnp.ones(())}
+        options = {"transform": {"a": transform}, "bounds": {"b": (0, None)}}
+        params, build = jarp.parameters(tree, tie={"b": tie}, **options)
+        assert build(params)["b"] == 2
+        return weakref.ref(tie), weakref.ref(transform)
+
+    class Fresh:
+        __call__ = staticmethod(jnp.exp)
+        inv = staticmethod(jnp.log)
+        log_abs_det_jacobian = staticmethod(lambda u, x: u)
+
+    use()
+    with compilations() as seen:
+        references = use()
+    gc.collect()
+    assert ([reference() for reference in references], seen) == ([None, None], [])
+
+
+def test_only_a_tie_that_needs_checking_adds_a_host_callback():
+    def has_callback(**options):
+        params, build = jarp.parameters([models.Decay()] * 2, **options)
+        step = jax.grad(lambda params, build: build(params)[1](1.0))
+        return any("callback" in name for name in primitives(step, params, build))
+
+    function = {"1.fraction": lambda m: m[0].fraction / 2}
+    assert not has_callback(tie={"1.fraction": "0.fraction"})
+    assert not has_callback(tie={"1.fraction": "0.fraction"}, exclude="0.fraction")
+    assert not has_callback(tie=function, bounds={"1.fraction": None})
+    assert has_callback(tie=function)

@@ -21,10 +21,11 @@ def built(tree, tie, **options):
 def test_a_shared_value_is_one_parameter_and_its_gradients_add_up():
     decays = [models.Decay(2, f) for f in (0.5, 0.1, 0.2)]
     params, build = jarp.parameters(decays, tie={"*.fraction": "0.fraction"})
-    assert list(params) == ["0.amplitude", "0.fraction", "1.amplitude", "2.amplitude"]
+    free = ["0.amplitude", "0.fraction", "1.amplitude", "2.amplitude"]
+    assert list(params) == [f"{path}.raw" for path in free]
     assert [d.fraction for d in build(params)] == [0.5] * 3
     gradient = jax.grad(lambda p: sum(d.fraction for d in build(p)))(params)
-    assert gradient["0.fraction"] == pytest.approx(3 * 0.25)
+    assert gradient["0.fraction.raw"] == pytest.approx(3 * 0.25)
     assert build.log_det(params) == pytest.approx(np.log(2**3 * 0.25))
 
 
@@ -99,15 +100,94 @@ def test_the_source_keeps_what_is_declared_for_its_copies(dtype, bounds):
     tie = {"j": "k", "d.fraction": "j"}
     params, build = jarp.parameters(tree, tie=tie, bounds=bounds)
     for u in (-50.0, 8.0, 50.0):
-        assert 0 < float(jax.jit(build)(params | {"k": u})["d"].fraction) < 1
+        assert 0 < float(jax.jit(build)(params | {"k.raw": u})["d"].fraction) < 1
 
 
-def test_an_option_replaces_what_a_tied_value_declares_and_adds_nothing():
+def test_an_option_replaces_what_a_tied_value_declares():
     decays, tie = [models.Decay()] * 2, {"*.amplitude": "0.amplitude"}
     params, build = jarp.parameters(decays, tie=tie, bounds={"*.amplitude": (-5, 5)})
-    assert build(params | {"0.amplitude": -2.0})[1].amplitude < 0
-    tie, bounds = {"b": lambda m: 10 * m["a"]}, {"*": (0, 2)}
-    assert built(scalars(a=1, b=1), tie, bounds=bounds)["b"] == 10
+    assert build(params | {"0.amplitude.raw": -2.0})[1].amplitude < 0
+
+
+POSITIVE = models.Softplus(np.float32(0))
+
+
+@pytest.mark.parametrize(
+    ("option", "expected"),
+    [
+        ({"bounds": {"b": (0, None)}}, np.exp(-5)),
+        ({"transform": {"b": POSITIVE}}, np.log1p(np.exp(-5))),
+        (
+            {"transform": {"a": POSITIVE, "b": models.Softplus(np.float32(0))}},
+            np.log1p(np.exp(-5)),
+        ),
+        ({"scale": {"b": 3}}, -15),
+        ({"scale": {"*": 2, "b": 3}}, -15),
+    ],
+)
+def test_an_option_for_a_copy_holds(option, expected):
+    _, build = jarp.parameters(scalars(a=1, b=1), tie={"b": "a"}, **option)
+    assert_same(build({"a.raw": -5.0}), scalars(a=expected, b=expected), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (
+            {"transform": {"a": POSITIVE}, "bounds": {"b": (0, 2)}},
+            "ties b to a has both",
+        ),
+        (
+            {"transform": {"b": POSITIVE}, "bounds": {"a": (0, 2)}},
+            "ties a to b has both",
+        ),
+        (
+            {"transform": {"a": POSITIVE, "b": models.Softplus(np.float32(0.5))}},
+            "b and a are tied, but have different transforms",
+        ),
+        ({"bounds": {"a": (0, 2), "b": (3, 4)}}, "lower bound must be below"),
+        ({"bounds": {"b": (3, 4)}, "exclude": "a"}, "tied value b is 1.0.*outside"),
+    ],
+)
+def test_a_copy_and_its_source_must_agree(options, message):
+    with pytest.raises(ValueError, match=message):
+        jarp.parameters(scalars(a=1, b=1, c=1), tie={"b": "a"}, **options)
+
+
+def test_an_excluded_value_never_follows_a_tie():
+    tree = scalars(a=1, b=2, c=3) | {"v": jnp.ones(2), "w": jnp.ones(2)}
+    for tie, exclude in [
+        ({("b", "c"): "a"}, "c"),
+        ({"c": lambda m: m["a"]}, "c"),
+        ({"w": "v"}, "w[0]"),
+    ]:
+        with pytest.raises(ValueError, match=r"exclude= holds [cw] fixed, but tie="):
+            jarp.parameters(tree, tie=tie, exclude=exclude)
+    stays = built(scalars(a=1, b=2, c=3), {"*": "a", "c": None}, exclude="c")
+    assert stays == scalars(a=1, b=1, c=3)
+
+
+def test_a_profile_over_a_shared_value():
+    decays, tie = [models.Decay()] * 2, {"*.fraction": "0.fraction"}
+    params, build = jarp.parameters(
+        decays, tie=tie, exclude="*.fraction", bounds={"1.fraction": (0, 0.75)}
+    )
+    assert jarp.replace(build, {"fixed.0.fraction": 0.25})(params)[1].fraction == 0.25
+    with pytest.raises(ValueError, match=r"1\.fraction is 0\.8.*outside"):
+        jarp.replace(build, {"fixed.0.fraction": 0.8})
+
+
+def test_a_wildcard_matches_a_whole_key_with_a_dot():
+    tree = {0.5: scalars(k=1), 1: scalars(k=2), 2: scalars(k=3)}
+    params, build = jarp.parameters(tree, tie={"*.k": "1.k"})
+    assert list(params) == ["1.k"]
+    assert jax.tree.leaves(build(params)) == [2, 2, 2]
+
+
+def test_a_class_is_tied():
+    norms = [eqx.nn.LayerNorm(2) for _ in range(3)]
+    params, _ = jarp.parameters(norms, tie={eqx.nn.LayerNorm: "0"})
+    assert list(params) == ["0.bias", "0.weight"]
 
 
 def test_a_tied_start_must_keep_what_is_declared():
@@ -116,11 +196,11 @@ def test_a_tied_start_must_keep_what_is_declared():
         b: jax.Array = jarp.array(bounds=(0, None), default=1.0)
         c: jax.Array = jarp.array(transform=models.Softplus(jnp.zeros(())), default=1.0)
 
-    for name, message in [("b", "outside its bounds"), ("c", "not in the range")]:
+    for name, message in [("b", "outside its bounds"), ("c", "transform's range")]:
         with pytest.raises(ValueError, match=rf"tied value {name} is -1.*{message}"):
             jarp.parameters(Pair(), tie={name: lambda m: m.a})
     params, build = jarp.parameters(Pair(1.0), tie={"c": "a"})
-    assert jax.jit(build)(params | {"a": -9.0}).c > 0
+    assert jax.jit(build)(params | {"a.raw": -9.0}).c > 0
 
 
 def test_dotted_keys_are_tied_whole_or_by_their_parts():
@@ -130,14 +210,34 @@ def test_dotted_keys_are_tied_whole_or_by_their_parts():
     assert built(flat, {"out": "in"})["out.w"] == 1
 
 
-def test_a_function_that_leaves_the_declared_bounds_is_refused_when_concrete():
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda f: f,
+        jax.jit,
+        lambda f: jax.jit(jax.grad(f)),
+        lambda f: lambda u: jax.vmap(f)(jnp.array([0.0, u])),
+    ],
+)
+@pytest.mark.parametrize(
+    "option",
+    [{}, {"bounds": {"fraction": None}, "transform": {"fraction": POSITIVE}}],
+)
+def test_a_function_that_leaves_the_bounds_is_refused(wrap, option):
+    tie = {"fraction": lambda d: 1.5 - d.amplitude}
+    _, build = jarp.parameters(models.Decay(), tie=tie, **option)
+    run = wrap(lambda u: build({"amplitude.raw": u}).fraction ** 2)
+    assert np.isfinite(run(0.0)).all()
+    with pytest.raises((ValueError, RuntimeError), match="tied value fraction is"):
+        jax.block_until_ready(run(1.0))
+
+
+def test_an_option_sets_the_bounds_that_a_function_must_keep():
     tie = {"fraction": lambda d: d.amplitude / 2}
-    params, build = jarp.parameters(models.Decay(), tie=tie)
-    assert build(params).fraction == 0.5
-    with pytest.raises(ValueError, match=r"tied value fraction is 1\.35.*outside"):
-        build({"amplitude": 1.0})
     _, build = jarp.parameters(models.Decay(), tie=tie, bounds={"fraction": None})
-    assert build({"amplitude": 1.0}).fraction == pytest.approx(np.e / 2)
+    assert build({"amplitude.raw": 1.0}).fraction == pytest.approx(np.e / 2)
+    with pytest.raises(ValueError, match=r"tied value b is 10\.0.*outside"):
+        built(scalars(a=1, b=1), {"b": lambda m: 10 * m["a"]}, bounds={"*": (0, 2)})
 
 
 @pytest.mark.parametrize(

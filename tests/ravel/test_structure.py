@@ -128,8 +128,6 @@ def test_a_lone_array():
     assert not jarp.ravel([jnp.ones(1)])[1].is_leaf
     square = structure.unravel(np.arange(4.0))
     assert_same(square, jnp.arange(4.0).reshape(2, 2))
-    assert structure.unravel(square) is square
-    assert_same(structure.unravel(square.tolist()), square)
     assert structure.ravel(jnp.ones((5, 2, 2))).shape == (5, 4)
     assert structure.unravel(jnp.ones((5, 4))).shape == (5, 2, 2)
     for use in (structure.unravel, structure.ravel):
@@ -232,10 +230,13 @@ def test_unravel_with_a_dtype():
     assert_same(structure.unravel(1.5 * flat, jnp.float16), expected)
 
 
-def test_what_already_has_the_form_is_returned():
+def test_a_tree_is_never_taken_for_a_vector_nor_a_vector_for_a_tree():
     flat, structure = jarp.ravel(MLP)
-    assert structure.unravel(MLP) is MLP
-    assert structure.ravel(flat) is flat
+    with pytest.raises(ValueError, match=r"For a tree, use structure\.ravel"):
+        structure.unravel(MLP)
+    with pytest.raises(ValueError, match="use unravel"):
+        structure.ravel(flat)
+    assert jarp.ravel(jnp.ones(()))[1].ravel(jnp.ones(1)).shape == (1, 1)
 
 
 def test_gradients():
@@ -271,9 +272,8 @@ RECORDED = {"a": jnp.ones(2), "b": jnp.ones(1), "m": models.Plain(None, 1), "k":
 )
 def test_a_mismatch_gives_its_path_and_both_sides(change, message):
     structure = jarp.ravel(RECORDED)[1]
-    for use in (structure.ravel, structure.unravel):
-        with pytest.raises((TypeError, ValueError), match=message):
-            use(RECORDED | change)
+    with pytest.raises((TypeError, ValueError), match=message):
+        structure.ravel(RECORDED | change)
 
 
 def test_values_that_the_vector_cannot_hold():
@@ -319,11 +319,9 @@ def test_arrays_left_out_come_back_exactly_under_jit():
     assert pickle.loads(pickle.dumps(structure)) == structure
 
 
-def test_leaves_are_never_weakly_typed_and_none_is_no_match():
+def test_leaves_are_never_weakly_typed():
     structure = jarp.ravel([jnp.ones(2)])[1]
     assert not structure.unravel(jnp.full(2, 2.0))[0].weak_type
-    with pytest.raises(ValueError, match="0 is None"):
-        structure.unravel([None])
 
 
 def test_a_marked_module_of_bools_selects():

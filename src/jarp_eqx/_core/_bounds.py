@@ -1,10 +1,9 @@
-"""Bounds: whether a value keeps them, and the map from all reals to those inside."""
+"""What a field may declare about its values: bounds, or a transform."""
 
 import collections
 import dataclasses
 import functools
-import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Protocol, Self, TypeAlias
 
 import jax
@@ -17,7 +16,6 @@ from jaxtyping import Array, PyTree
 from jarp_eqx._core._arrays import (
     AnyArray,
     all_gathered,
-    at_least_float32,
     gathered,
     has_tracers,
     is_python_number,
@@ -77,7 +75,7 @@ def padded(array: AnyArray, shape: tuple[int, ...], what: str, subject: str) -> 
     return array.reshape(own)
 
 
-def _is_open(side: AnyArray) -> bool:
+def is_open_side(side: AnyArray) -> bool:
     return isinstance(side, np.ndarray) and bool(np.isinf(side).all())
 
 
@@ -126,7 +124,12 @@ class Bounds:
 
     @functools.cached_property
     def is_open(self) -> bool:
-        return all(map(_is_open, self.sides))
+        return all(map(is_open_side, self.sides))
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for concrete bounds that are the same."""
+        return tuple((side.dtype, side.shape, side.tobytes()) for side in self.sides)
 
     def _require_room(self, subject: str) -> Self:
         if not self.is_traced and not (self.lower < self.upper).all():  # or a NaN
@@ -148,7 +151,7 @@ class Bounds:
 
     @functools.cached_property
     def _last_fit(self) -> list[Any]:
-        """The instances of a class mostly have one shape, so `fitted` keeps this."""
+        """The last result of `fitted`: a class's instances mostly have one shape."""
         return []
 
     def fitted(self, shape: tuple[int, ...], dtype: DTypeLike, subject: str) -> Self:
@@ -187,41 +190,18 @@ class Bounds:
             *(np.where(np.isinf(a), a, b).astype(dtype) for a, b in pairs)
         )
 
-    def interval(self) -> "Interval":
-        """Fitted bounds in the form that the map takes."""
-        lower, upper = (None if _is_open(side) else side for side in self.sides)
-        has_gaps = self.is_traced or any(
-            side is not None and np.isinf(side).any() for side in (lower, upper)
-        )
-        return Interval(lower, upper, has_gaps)
-
     def outside(self, value: np.ndarray) -> np.ndarray:
         """Which entries break these fitted bounds. A NaN does."""
         return ~((self.lower <= value) & (value <= self.upper))
 
-    def refusal(
-        self,
-        value: AnyArray,
-        name_of: Callable[[Sequence[Any]], str],
-        unconstrained: AnyArray | None = None,
-    ) -> ValueError:
-        """The error for the first entry that is outside, or has no `unconstrained`."""
+    def refusal(self, value: AnyArray, subject: str) -> ValueError:
+        """The error for the first entry that is outside these fitted bounds."""
         value = gathered(value)
-        if unconstrained is None:
-            wrong = self.outside(value)
-            fault, fix = "outside", "Pass a value inside them, or widen them"
-        else:
-            is_bounded = np.isfinite(self.lower) | np.isfinite(self.upper)
-            wrong = is_bounded & ~np.isfinite(gathered(unconstrained))
-            fault, fix = (
-                "not strictly inside",
-                "Start from a value a little inside them",
-            )
-        index = np.unravel_index(np.argmax(wrong), value.shape)
+        index = np.unravel_index(np.argmax(self.outside(value)), value.shape)
         lower, upper = (np.broadcast_to(x, value.shape)[index] for x in self.sides)
         return ValueError(
-            f"{name_of(index)} is {value[index]!s}, which is {fault} its bounds "
-            f"[{lower!s}, {upper!s}]. {fix}."
+            f"{entry_name(subject, index)} is {value[index]!s}, which is outside its "
+            f"bounds [{lower!s}, {upper!s}]. Pass a value inside them, or widen them."
         )
 
 
@@ -242,7 +222,7 @@ def _extremes(arrays: Sequence[Array], axes: Sequence[tuple[int, ...]]) -> list[
 def check_bounds(items: Iterable[tuple[Bounds, PyTree, str]]) -> None:
     """Refuse a concrete array or number that lies outside, given with its name."""
     for bounds, value, subject in find_outside(items):
-        raise bounds.refusal(value, functools.partial(entry_name, subject))
+        raise bounds.refusal(value, subject)
 
 
 def find_outside(
@@ -274,110 +254,3 @@ def find_outside(
                 to_read[position] = ends
     pairs = zip(rows, all_gathered(to_read), strict=True)
     return [row for row, read in pairs if row[0].outside(read).any()]
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class Interval:
-    """Bounds as the argument of a program, in the dtype of the leaf that they are for.
-
-    An open side is `None`, so that the program does only the work that is needed.
-    """
-
-    lower: AnyArray | None
-    upper: AnyArray | None
-    # Whether a side may be infinite for some entries, so that each must be looked at.
-    has_gaps: bool = dataclasses.field(metadata={"static": True})
-
-    @property
-    def dtype(self) -> np.dtype:
-        side: Any = self.upper if self.lower is None else self.lower
-        return side.dtype
-
-    def bounds(self) -> Bounds:
-        sides = zip((self.lower, self.upper), (-np.inf, np.inf), strict=True)
-        return Bounds(
-            *(
-                x if has_tracers(x) else np.array(end if x is None else x, self.dtype)
-                for x, end in sides
-            )
-        )
-
-
-def _where(flag: Any, a: ArrayLike, b: ArrayLike) -> Any:
-    return (a if flag else b) if isinstance(flag, bool) else jnp.where(flag, a, b)
-
-
-def _unpack(x: Array, interval: Interval) -> tuple[Array, Any, Any, Array, Array]:
-    """`x` in the dtype to work in, whether it has each side, and the sides.
-
-    A side that is missing is 0: an infinity or a NaN in a branch that `where` drops
-    would still reach the gradient.
-    """
-    x = x.astype(at_least_float32(x.dtype, interval.dtype))
-    flags, sides = [], []
-    for side in (interval.lower, interval.upper):
-        array = jnp.asarray(0 if side is None else side).astype(x.dtype)
-        array = array.reshape((1,) * (x.ndim - array.ndim) + array.shape)
-        flags.append(
-            side is not None and (not interval.has_gaps or jnp.isfinite(array))
-        )
-        sides.append(_where(flags[-1], array, jnp.zeros_like(array)))
-    return x, flags[0], flags[1], sides[0], sides[1]
-
-
-def _just_inside(side: Array, toward: int, dtype: np.dtype) -> Array:
-    """The nearest value to a bound, on one side of it, that a leaf's dtype holds."""
-    side = jax.lax.stop_gradient(side)
-    own = side.astype(dtype)
-    neighbour = jnp.nextafter(own, jnp.full_like(own, toward * jnp.finfo(dtype).max))
-    # XLA takes the numbers nearest to zero for zero.
-    normal = side + toward * 4 * float(jnp.finfo(at_least_float32(dtype)).tiny)
-    further = jnp.maximum if toward > 0 else jnp.minimum
-    return further(neighbour.astype(side.dtype), normal)
-
-
-@jax.jit
-def constrain(u: Array, interval: Interval) -> Array:
-    """A logistic curve between two bounds, and an exponential one beside one.
-
-    The result is at least float32, and stays inside when cast to the leaf's dtype.
-    """
-    u, has_lower, has_upper, lower, upper = _unpack(u, interval)
-    largest = math.log(jnp.finfo(u.dtype).max) - 1
-    # Each half is measured from its own bound, where floats may lie closer together.
-    half = upper / 2 - lower / 2  # the whole width may overflow
-    step = half * jax.nn.sigmoid(jnp.where(u < 0, u, -u))
-    between = jnp.where(u < 0, lower + step + step, upper - step - step)
-    distance = jnp.exp(jnp.minimum(_where(has_lower, u, -u), largest))
-    beside = _where(has_lower, lower + distance, upper - distance)
-    x = _where(has_lower & has_upper, between, beside)
-    # Rounding must not reach a bound, where `unconstrain` and many models are infinite.
-    end = min(float(jnp.finfo(dtype).max) for dtype in (interval.dtype, u.dtype))
-    first = _where(has_lower, _just_inside(lower, 1, interval.dtype), -end)
-    last = _where(has_upper, _just_inside(upper, -1, interval.dtype), end)
-    fixed = jax.lax.stop_gradient(x)
-    return _where(has_lower | has_upper, jnp.clip(fixed, first, last) + (x - fixed), u)
-
-
-@jax.jit
-def unconstrain(x: Array, interval: Interval) -> tuple[Array, Array]:
-    """The inverse of `constrain`, and whether all of `x` is strictly inside."""
-    x, has_lower, has_upper, lower, upper = _unpack(x, interval)
-    scale = _where(has_lower & has_upper, 0.5, 1.0)  # or a distance may overflow
-    one = jnp.ones_like(x)
-    from_lower = jnp.log(_where(has_lower, scale * x - scale * lower, one))
-    from_upper = jnp.log(_where(has_upper, scale * upper - scale * x, one))
-    u = from_lower - from_upper
-    return _where(has_lower | has_upper, u, x), jnp.isfinite(u).all()
-
-
-@jax.jit
-def log_slopes(u: Array, interval: Interval) -> Array:
-    """The log of the derivative of `constrain` at each entry, in float32 at least."""
-    u, has_lower, has_upper, lower, upper = _unpack(u, interval)
-    has_both = has_lower & has_upper
-    log_width = jnp.log(_where(has_both, upper / 2 - lower / 2, 1.0)) + math.log(2)
-    between = log_width + jax.nn.log_sigmoid(u) + jax.nn.log_sigmoid(-u)
-    beside = _where(has_lower, u, _where(has_upper, -u, jnp.zeros_like(u)))
-    return _where(has_both, between, beside)

@@ -6,24 +6,19 @@
 
 import collections
 import dataclasses
-import difflib
 import functools
-import heapq
-import re
 from collections.abc import (
     Callable,
-    Container,
     Hashable,
     Iterable,
     Iterator,
     Mapping,
     Sequence,
 )
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple
 
 import equinox as eqx
 import jax.tree_util as jtu
-import numpy as np
 from jaxtyping import PyTree
 
 from jarp_eqx._core._arrays import flatten, is_shaped
@@ -31,8 +26,7 @@ from jarp_eqx._core._bounds import Bounds, Transform
 from jarp_eqx._core._dict_order import SORTED_DICTS, flatten_node
 from jarp_eqx._core._metadata import Box
 from jarp_eqx._core._skeleton import module_fields
-from jarp_eqx._internals import state_entry_path, warn
-from jarp_eqx._text import described
+from jarp_eqx._internals import state_entry_path
 
 Role = Literal["array", "static", "auto", "plain"]
 
@@ -328,11 +322,6 @@ def marked_fields(
         part = all_parts[part.parent]
 
 
-def fixed_fields(found: Sequence[Part], part: Part) -> list[Part]:
-    marked = marked_fields(found, part)
-    return [field for field, declared in marked if not declared.trainable]
-
-
 # Gives a copy of a module with new values for some of its fields.
 ChangeModule = Callable[[eqx.Module, dict[str, Any]], eqx.Module]
 
@@ -373,211 +362,11 @@ def _rebuild(
     if any(type(inside[name]) is StaticValue for name in changes):
         return dataclasses.replace(node, **changes)
     _, one_level = flatten_node(node)
-    return one_level.unflatten(
+    rebuilt = one_level.unflatten(
         changes.get(name, child)
         for name, child in inside.items()
         if type(child) is not StaticValue
     )
-
-
-_SEGMENT = r"[^.]*"
-_NEAREST = 5
-
-
-@functools.lru_cache(maxsize=1024)
-def _regex(pattern: str) -> re.Pattern[str]:
-    """Matches a path that has a dot before each segment, the first too."""
-
-    def segment(text: str) -> str:
-        if text == "**":
-            return rf"(?:\.{_SEGMENT})*"
-        return r"\." + _SEGMENT.join(map(re.escape, re.split(r"\*+", text)))
-
-    return re.compile("".join(map(segment, pattern.split("."))))
-
-
-def is_false(value: object) -> bool:
-    return isinstance(value, bool | np.bool_) and not value
-
-
-class Patterns:
-    """Patterns in order, each with a value. They notice those that never match."""
-
-    def __init__(
-        self,
-        patterns: str | Iterable[str],
-        subject: str,
-        values: Iterable[object] | None = None,
-    ) -> None:
-        is_many = isinstance(patterns, Iterable) and not isinstance(
-            patterns, str | Mapping
-        )
-        self.texts: list[Any] = list(patterns) if is_many else [patterns]
-        self.values: list[Any] = (
-            [True] * len(self.texts) if values is None else [*values]
-        )
-        self.subject = subject
-        # Plain paths are looked up, so that one for each leaf still takes linear time.
-        self._plain: dict[str, list[int]] = collections.defaultdict(list)
-        self._wild: list[tuple[int, re.Pattern[str]]] = []
-        for index, text in enumerate(self.texts):
-            if not isinstance(text, str):
-                raise TypeError(
-                    f'{subject} takes patterns such as "**.bias", alone or in a list; '
-                    f"got {described(text)}."
-                )
-            if "*" in text:
-                self._wild.append((index, _regex(text)))
-            else:
-                self._plain[text].append(index)
-        self._covering: dict[str, list[int]] = {}
-        self.matched: set[int] = set()
-
-    @classmethod
-    def of(cls, given: object, subject: str, example: str) -> Self:
-        """Read `{pattern: value}`, or `None` for an option that was left out."""
-        given = {} if given is None else given
-        if not isinstance(given, Mapping):
-            raise TypeError(
-                f"{subject} takes values by pattern, as in {example}; got "
-                f"{described(given)}."
-            )
-        return cls(list(given), subject, given.values())
-
-    def naming(self, path: str) -> list[int]:
-        """The indices of the patterns that match this very path."""
-        dotted = f".{path}" if path else ""
-        wild = [index for index, regex in self._wild if regex.fullmatch(dotted)]
-        return self._plain.get(path, []) + wild
-
-    def covering(self, path: str) -> list[int]:
-        """The indices of the patterns that match this path, or a node above it."""
-        if (found := self._covering.get(path)) is None:
-            own = self.naming(path)
-            self.matched.update(own)
-            above = self.covering(path.rpartition(".")[0]) if path else []
-            found = self._covering[path] = sorted({*above, *own}) if own else above
-        return found
-
-    def naming_part(
-        self, found: Sequence[Part], part: Part, taken: Container[str] = ()
-    ) -> list[int]:
-        """Those that name a part. A dict key with dots counts as its segments.
-
-        But if its start is a path that is `taken`, as `"loss"` may be beside
-        `"loss.ema"`, an exact name means that other part alone.
-        """
-        above = len(found[part.parent].path) if part.parent >= 0 else len(part.path)
-        path, indices = part.path, self.naming(part.path)
-        while len(path := path.rpartition(".")[0]) > above:
-            indices = indices + [
-                index
-                for index in self.naming(path)
-                if path not in taken or not self.spells_out(index, [path])
-            ]
-        return indices
-
-    def reaching(self, path: str, fixed: Sequence[Part] = ()) -> list[int]:
-        """The one rule for what a pattern covers. The last of these patterns wins.
-
-        Pass the `fixed` fields that the path lies in when choosing what to train. Only
-        a pattern that spells them out, or that says `False`, reaches into those.
-        """
-        if not fixed:
-            return self.covering(path)
-        names = [field.path for field in fixed]
-        return [
-            index
-            for index in self.covering(path)
-            if is_false(self.values[index]) or self.spells_out(index, names)
-        ]
-
-    def winner(self, path: str, fixed: Sequence[Part] = ()) -> int | None:
-        return max(self.reaching(path, fixed), default=None)
-
-    def value_at(self, path: str, default: object = None) -> Any:
-        index = self.winner(path)
-        return default if index is None else self.values[index]
-
-    def spells_out(self, index: int, paths: Iterable[str]) -> bool:
-        """Whether a pattern reaches each of these parts by its exact name.
-
-        A fixed field is chosen only so, as a dotfile is in a shell.
-        """
-        segments = self.texts[index].split(".")
-        return all(
-            any(
-                segment == path.rpartition(".")[2]
-                and _regex(".".join(segments[: end + 1])).fullmatch(f".{path}")
-                for end, segment in enumerate(segments)
-            )
-            for path in paths
-        )
-
-    def may_name_inside(self, path: str, node: PyTree) -> bool:
-        """The `opens` of a walk that has to find all that these patterns name."""
-        if is_small(path, node):
-            return True
-        depth = path.count(".") + 1
-        for segments in (text.split(".") for text in self.texts):
-            start = _regex(".".join(segments[:depth]))
-            is_longer = len(segments) > depth and start.fullmatch(f".{path}")
-            if is_longer or "**" in segments[:depth]:
-                return True
-        return False
-
-    def check(self, found: Sequence[Part]) -> Self:
-        """Refuse a pattern that matches no part of the tree that was walked."""
-        for part in found if self.texts else ():
-            self.covering(part.path)
-        if len(self.matched) < len(self.texts):  # it may name what the walk skipped
-            found = parts(found[0].value, opens=self.may_name_inside)
-            self.check_paths([part.path for part in found])
-        return self
-
-    def check_paths(self, paths: Sequence[str]) -> Self:
-        """Refuse a pattern that matches none of `paths`, nor a node above one."""
-        for path in paths:
-            self.covering(path)
-        self.require_matches(paths)
-        return self
-
-    def warn_of_idle(self, used: Container[int], what: str) -> None:
-        """Warn of a pattern that matches, but reaches nothing that it could choose."""
-        for index, pattern in enumerate(self.texts):
-            if not (index in used or pattern == "**" or is_false(self.values[index])):
-                warn(
-                    f"{self.subject}: the pattern {pattern!r} reaches no {what}. A "
-                    "Python number is metadata until it is made an array, and a fixed "
-                    "field needs its exact name. If this is meant, drop the pattern."
-                )
-
-    def require_matches(self, paths: Iterable[str]) -> None:
-        """Refuse a pattern that has not matched, and show the nearest of `paths`."""
-        for index, pattern in enumerate(self.texts):
-            if index not in self.matched:
-                nearest = ", ".join(map(repr, _nearest(pattern, paths)))
-                raise ValueError(
-                    f"{self.subject}: the pattern {pattern!r} matches nothing. "
-                    + (
-                        f"The nearest paths are {nearest}."
-                        if nearest
-                        else "The tree has no parts."
-                    )
-                    + " Only select= and exclude= take an entry of an array."
-                    * pattern.endswith("]")
-                )
-
-
-def _nearest(pattern: str, paths: Iterable[str]) -> list[str]:
-    wanted = pattern.replace("**.", "")
-    length = wanted.count(".") + 1
-
-    def likeness(path: str) -> float:
-        ending = ".".join(path.split(".")[-length:])
-        return max(
-            difflib.SequenceMatcher(None, wanted, text).ratio()
-            for text in (path, ending)
-        )
-
-    return heapq.nlargest(_NEAREST, dict.fromkeys(filter(None, paths)), key=likeness)
+    if hasattr(type(rebuilt), "__check_init__"):  # as a `Builder` has
+        rebuilt.__check_init__()
+    return rebuilt

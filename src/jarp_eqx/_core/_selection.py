@@ -58,8 +58,8 @@ def select_leaves(
     exclude: Selection,
     caller: str,
     can_take: Callable[[PyTree], bool],
-) -> dict[int, Choice]:
-    """The chosen leaves, by their indices among the parts, in JAX's order.
+) -> tuple[dict[int, Choice], dict[int, Choice]]:
+    """The chosen leaves in JAX's order, and the excluded ones, by their indices.
 
     Args:
         all_parts: The parts of the tree.
@@ -70,10 +70,15 @@ def select_leaves(
     """
     subjects = f"{caller}(select=)", f"{caller}(exclude=)"
     chosen = choose(all_parts, select, subjects[0], can_take, for_training=True)
-    for index, unwanted in choose(all_parts, exclude, subjects[1], can_take).items():
+    excluded = choose(all_parts, exclude, subjects[1], can_take)
+    for index, unwanted in excluded.items():
         if index in chosen:
             chosen[index] = _simplified(chosen[index] & ~np.asarray(unwanted))
-    return {i: chosen[i] for i in sorted(chosen) if chosen[i] is not False}
+    return _without_false(chosen), _without_false(excluded)
+
+
+def _without_false(choices: Mapping[int, Choice]) -> dict[int, Choice]:
+    return {i: choices[i] for i in sorted(choices) if choices[i] is not False}
 
 
 def choose(
@@ -113,7 +118,7 @@ def choose(
         if spares_fixed and rule is not None:
             has_reached.setdefault(rule, rule.is_everything)
             _refuse_float_in_metadata(rule, named, subject)
-        for index in _leaves_below(all_parts, match, spares_fixed):
+        for index in leaves_below(all_parts, match, spares_fixed):
             leaf = all_parts[index]
             is_named = index == match.position and (rule is None or rule.is_exact)
             if is_shaped(leaf.value) or not spares_fixed:
@@ -145,7 +150,7 @@ def _is_named_number(
     return can_take(leaf.value) and (not by_pattern or is_inexact_leaf(leaf.value))
 
 
-def _leaves_below(
+def leaves_below(
     all_parts: Sequence[Part], match: Match, spares_fixed: bool
 ) -> Iterator[int]:
     """The leaves at or below a match, and optax's stand-ins for arrays."""

@@ -8,62 +8,96 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 import equinox as eqx
 import jax
-import jax.core
 import jax.numpy as jnp
 import jax.tree_util as jtu
 import numpy as np
-from jax.typing import ArrayLike
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from jarp_eqx._core._arrays import (
-    AnyArray,
     at_least_float32,
-    gathered,
+    eager_if_concrete,
     has_tracers,
-    is_complex,
-    is_concrete,
+    is_numeric,
+    is_python_number,
+    is_shaped,
     kind_rank,
 )
-from jarp_eqx._core._bounds import (
-    Interval,
-    check_bounds,
-    constrain,
-    log_slopes,
-    unconstrain,
-)
-from jarp_eqx._core._entries import (
-    EntryMask,
-)
+from jarp_eqx._core._bounds import Bounds, check_bounds
+from jarp_eqx._core._entries import EntryMask
+from jarp_eqx._core._maps import Interval, ValueMap, is_outside
 from jarp_eqx._core._metadata import Box
-from jarp_eqx._core._paths import shown
+from jarp_eqx._core._paths import Part, child_path, never, parts, shown
 from jarp_eqx._core._skeleton import Skeleton
-from jarp_eqx._parameters._ties import (
-    ArrayType,
-    Tie,
-    fill_ties,
-)
+from jarp_eqx._core._starts import Subject, error_at_entry, require_start, try_start
+from jarp_eqx._parameters._ties import ArrayType, Tie, origins, tied_values
 from jarp_eqx._ravel._stored import FORMAT, require_known_format
 from jarp_eqx._text import Table, described, short
 from jarp_eqx.tree._describe import value_cell
-from jarp_eqx.tree._partition import combine
 
 _T = TypeVar("_T")
+
+RAW = "raw"  # the ending of a key whose value is not in natural units
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Recipe:
-    """The static half of a `Builder`. Its dicts go by path."""
+    """The static half of a `Builder`. Each dict goes by the paths of the model.
+
+    Attributes:
+        model: The model without its arrays.
+        arrays: The type of every array of the model, in the model's order.
+        params: The type of the unconstrained value of each free array.
+        masks: The free entries of each array that is only partly free.
+        ties: The ties, in the order in which they are filled.
+        keys: The key in `params` of each free array.
+        limits: The bounds that the fields declare for the fixed arrays.
+        transform_shapes: The shapes of the arrays inside each transform.
+    """
 
     model: Skeleton
-    arrays: dict[str, ArrayType]  # every array of the model, in its order
+    arrays: dict[str, ArrayType]
     params: dict[str, ArrayType]
-    masks: dict[str, EntryMask]  # of the arrays that are partly free
+    masks: dict[str, EntryMask]
     ties: Sequence[Tie]
+    keys: dict[str, str]
+    limits: dict[str, Bounds]
+    transform_shapes: dict[str, list[tuple[int, ...]]]
+
+    @functools.cached_property
+    def origins(self) -> dict[str, str]:
+        return origins(self.ties)
+
+    @functools.cached_property
+    def outline(self) -> list[Part]:
+        """The model's arrays, without their values, and its Python floats."""
+
+        def read(model: PyTree) -> list[Part]:
+            return [
+                part._replace(value=None) if part.is_array else part
+                for part in parts(model, opens=never)
+                if part.is_array or _could_have_been_fitted(part)
+            ]
+
+        stand_ins = [
+            jax.ShapeDtypeStruct(shape, dtype if is_numeric(dtype) else np.float32)
+            for shape, dtype in self.arrays.values()
+        ]
+        return self.model.inspect(stand_ins, read)
+
+    @functools.cached_property
+    def hidden(self) -> frozenset[str]:
+        """The paths that lie in `repr=False` fields."""
+        return frozenset(part.path for part in self.outline if part.is_hidden)
+
+    def fill(self, values: Mapping[str, Array]) -> PyTree:
+        return self.model.fill([values[path] for path in self.arrays])
 
     @functools.cached_property
     def _key(self) -> Box:
-        model = self.model, self.model.for_jit
-        return Box((model, self.arrays, self.params, self.masks, self.ties))
+        model = self.model, self.model.for_jit, self.arrays
+        free = self.params, list(map(str, self.keys.values())), self.masks
+        checks = self.transform_shapes, {p: x.key for p, x in self.limits.items()}
+        return Box((model, free, self.ties, checks))
 
     def __hash__(self) -> int:
         return hash(self.model)
@@ -72,88 +106,10 @@ class Recipe:
         return self is other or (isinstance(other, Recipe) and self._key == other._key)
 
 
-@jtu.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class ValueMap:
-    """From one unconstrained array to its natural value, in float32 at least."""
-
-    scale: AnyArray | None = None  # 1 for the entries that have a bound
-    bounds: Interval | None = None
-    # Partitioned, since JAX must neither hash a transform nor trace its metadata.
-    transform: tuple[list[Array], Skeleton] | None = None
-
-    def __call__(self, u: Array) -> Array:
-        if self.transform is not None:
-            return combine(*self.transform)(u)
-        x = u if self.scale is None else u * self.scale.astype(u.dtype)
-        return x if self.bounds is None else constrain(x, self.bounds)
-
-    def inverse(self, x: Array) -> tuple[Array, Array | bool]:
-        """Also tells whether `x` is a value that the map can give."""
-        rounding = max(4 * float(jnp.finfo(x.dtype).eps), 1e-4)
-        if not is_complex(x.dtype):
-            x = x.astype(at_least_float32(x.dtype))
-        x, is_valid = jax.lax.convert_element_type(x, x.dtype), True  # not weak now
-        if self.transform is not None:
-            u = combine(*self.transform).inv(x)
-            if jnp.shape(back := self(u)) != x.shape:
-                return u, False
-            # Near zero, what counts is how far the rounding of `u` can move the value.
-            nearby = self(
-                u
-                + 16 * float(jnp.finfo(u.dtype).eps) * (1 + jnp.abs(u)).astype(u.dtype)
-            )
-            error, size, blur = (
-                jnp.abs(y).max(initial=0) for y in (back - x, x, nearby - back)
-            )
-            return u, jnp.isfinite(u).all() & (error <= rounding * size + blur)
-        if self.bounds is not None:
-            x, is_valid = unconstrain(x, self.bounds)
-        return x if self.scale is None else x / self.scale.astype(x.dtype), is_valid
-
-    def range_error(self, subject: str, x: AnyArray, u: Array) -> ValueError:
-        with jax.core.eval_context():
-            given, back = (
-                np.array2string(gathered(y), precision=4, threshold=8)
-                for y in (x, self(u))
-            )
-        return ValueError(
-            f"{subject} is {given}, which is not in the range of its transform: it "
-            f"comes back as {back}. Use a value that the transform can give."
-        )
-
-    def check(self, x: Array, subject: str) -> None:
-        """Refuse a concrete value that did not come from this map, and could not."""
-        if self.bounds is not None:
-            return check_bounds([(self.bounds.bounds(), x, subject)])
-        with jax.core.eval_context():
-            u, is_valid = self.inverse(x)
-        if not gathered(is_valid):
-            raise self.range_error(subject, x, u)
-
-    def __str__(self) -> str:
-        def text(array: Any, end: str = "") -> str:
-            is_one = is_concrete(array) and array.size == 1
-            return end if array is None else f"{array.item():g}" if is_one else "..."
-
-        if self.transform is not None:
-            skeleton = self.transform[1]
-            node = skeleton.treedef.node_data()
-            return f"by {(node[0] if node else type(skeleton.metadata[0])).__name__}"
-        notes = [] if self.scale is None else [f"scale {text(self.scale)}"]
-        if bounds := self.bounds:
-            sides = text(bounds.lower, "-inf"), text(bounds.upper, "inf")
-            notes.append("in [{}, {}]".format(*sides))
-        return ", ".join(notes)
-
-    def log_det_terms(self, u: Array) -> Iterator[Array]:
-        if self.transform is not None:
-            yield combine(*self.transform).log_abs_det_jacobian(u, self(u))
-        if self.scale is not None and u.size:
-            repeats = u.size // self.scale.size * (1 + is_complex(u.dtype))
-            yield float(repeats) * jnp.log(self.scale)
-        if self.bounds is not None:
-            yield log_slopes(u, self.bounds)
+def _could_have_been_fitted(part: Part) -> bool:
+    """Whether this is a Python float in a place that may hold an array."""
+    is_auto = part.declared is not None and part.declared.role == "auto"
+    return isinstance(part.value, float) and (part.is_leaf or is_auto)
 
 
 class Builder(Generic[_T]):
@@ -184,80 +140,157 @@ class Builder(Generic[_T]):
 
     __delattr__ = __setattr__
 
-    def __call__(self, params: Mapping[str, ArrayLike], /) -> _T:
+    # Optimisers and samplers annotate what they give back as any tree, not as a dict.
+    def __call__(self, params: PyTree, /) -> _T:
         """Give the model in natural units, with each array in its own dtype.
 
+        Args:
+            params: A dict with the keys and shapes that `parameters` gave.
+
         Raises:
-            ValueError: If a key is missing, extra or of another shape. For a batch,
-                use `jax.vmap(build)`.
+            ValueError: If a key is missing, extra or of another shape. For a batch of
+                `params`, use `jax.vmap(build)`.
         """
-        return self._build(params, checks_order=False)
+        return self._recipe.fill(self._with_ties(self._untied(params)))
 
-    def _build(self, params: Mapping[str, ArrayLike], checks_order: bool) -> _T:
-        recipe, maps, values = self._recipe, self._maps, dict(self._fixed)
-        for path, u in self._checked(params).items():
-            x = _in_dtype(maps[path](u), recipe.arrays[path][1]) if path in maps else u
-            mask = recipe.masks.get(path)
-            values[path] = x if mask is None else mask.put(x, values[path])
-
-        def rebuild(values: Mapping[str, Array]) -> _T:
-            return recipe.model.fill([values[p] for p in recipe.arrays])
-
-        fill_ties(recipe.ties, values, recipe.arrays, rebuild, checks_order)
-        for path in sorted(maps.keys() - recipe.params.keys()):
-            if not has_tracers((values[path], maps[path])):
-                maps[path].check(values[path], f"The tied value {path}")
-        return rebuild(values)
-
-    def log_det(self, params: Mapping[str, ArrayLike], /) -> jax.Array:
+    def log_det(self, params: PyTree, /) -> jax.Array:
         """The log of the Jacobian determinant from `params` to the free natural values.
 
         A sampler's density is `log_p(build(params)) + build.log_det(params)`.
 
         Examples:
             >>> _, build = jarp.parameters({"k": jnp.ones(2)}, bounds={"k": (0, None)})
-            >>> build.log_det({"k": jnp.array([1.0, 2.0])})
+            >>> build.log_det({"k.raw": jnp.array([1.0, 2.0])})
             Array(3., dtype=float32)
         """
-        maps, checked = self._maps, self._checked(params)
-        terms = [
-            x for p in checked if p in maps for x in maps[p].log_det_terms(checked[p])
-        ]
-        dtype = at_least_float32(*(u.dtype for u in checked.values()))
-        return sum((jnp.sum(x, dtype=dtype) for x in terms), jnp.zeros((), dtype))
+        by_path = self._by_path(params)
+        dtype = at_least_float32(*(u.dtype for u in by_path.values()))
+        total = jnp.zeros((), dtype)
+        for path, u in by_path.items():
+            for term in self._maps[path].log_det_terms(u) if path in self._maps else ():
+                total += jnp.sum(term, dtype=dtype)
+        return total
 
-    def _checked(self, params: Mapping[str, Any]) -> dict[str, Array]:
-        types = self._recipe.params
+    def _untied(self, params: PyTree) -> dict[str, Array]:
+        """The natural value of every array that is not tied, by path."""
+        recipe, by_path = self._recipe, self._by_path(params)
+        values = {
+            path: _in_dtype(x, recipe.arrays[path][1]) if is_python_number(x) else x
+            for path, x in self._fixed.items()
+        }
+        for path, x in by_path.items():
+            if path in self._maps:
+                x = _in_dtype(self._maps[path](x), recipe.arrays[path][1])
+            mask = recipe.masks.get(path)
+            values[path] = x if mask is None else mask.put(x, values[path])
+        return values
+
+    def _with_ties(
+        self,
+        untied: Mapping[str, Array],
+        *,
+        checks_values: bool = True,
+        checks_order: bool = False,
+    ) -> dict[str, Array]:
+        """Every array of the model, by path."""
+        recipe, values = self._recipe, dict(untied)
+        for tie in recipe.ties:
+            tied = tied_values(tie, values, recipe.arrays, recipe.fill, checks_order)
+            for path, x in tied.items():
+                # A copy of a fixed array is checked once, by `__check_init__`.
+                is_computed = recipe.origins[path] not in self._fixed
+                if checks_values and is_computed and path in self._maps:
+                    x = self._checked_tie(path, x)
+                values[path] = x
+        return values
+
+    def _checked_tie(self, path: str, x: Array) -> Array:
+        """Give a tied array, or raise if it breaks its own bounds or transform."""
+        value_map, name = self._maps[path], f"The tied value {shown(path)}"
+        subject = Subject.of_array(name, x.shape, path in self._recipe.hidden)
+        with eager_if_concrete((x, value_map)):
+            if value_map.bounds is None:
+                start = try_start(value_map, x)._replace(u=x)
+                return require_start(start, value_map, x, subject)
+            if has_tracers((x, value_map)) or subject.is_hidden:
+                fault = "is outside its bounds. Change the tie, or widen the bounds."
+                is_wrong = is_outside(x, value_map.bounds)
+                return error_at_entry(x, is_wrong, subject, fault)
+        check_bounds([(value_map.bounds.bounds(), x, name)])
+        return x
+
+    def __check_init__(self) -> None:
+        """Refuse a concrete fixed array outside its bounds. `replace` calls this."""
+        recipe = self._recipe
+        for path, bounds in recipe.limits.items():
+            try:
+                check_bounds([(bounds, self._fixed[path], f"fixed.{path}")])
+            except ValueError:
+                if path not in recipe.hidden:
+                    raise
+                raise ValueError(f"fixed.{path} breaks its bounds {bounds}.") from None
+        self._check_copies_of_fixed()
+
+    def _check_copies_of_fixed(self) -> None:
+        recipe = self._recipe
+        for path, origin in recipe.origins.items():
+            if path in self._maps and origin in self._fixed:
+                x, (shape, dtype) = self._fixed[origin], recipe.arrays[path]
+                if has_values((x, self._maps[path])) and np.shape(x) == shape:
+                    with eager_if_concrete(x):
+                        self._checked_tie(path, jnp.asarray(x, dtype))
+
+    def _check_own_shapes(self) -> None:
+        """Refuse a batch of builders, which would broadcast against `params`."""
+        recipe = self._recipe
+        for path, x in self._fixed.items():
+            if not (is_shaped(x) or is_python_number(x) or isinstance(x, jax.Ref)):
+                raise TypeError(f"build: fixed.{path} is no array, but {short(x)}.")
+            if np.shape(x) != recipe.arrays[path][0]:
+                raise _wrong_shape(f"fixed.{path}", x, recipe.arrays[path][0])
+        for path, value_map in self._maps.items():
+            shape = (recipe.params.get(path) or recipe.arrays[path])[0]
+            for x in jax.tree.leaves((value_map.scale, value_map.bounds)):
+                if not _broadcasts_to(np.shape(x), shape):
+                    raise _wrong_shape(f"a bound or scale of {shown(path)}", x, shape)
+            inside = jax.tree.leaves(value_map.transform)
+            shapes = recipe.transform_shapes.get(path, ())
+            for x, shape in zip(inside, shapes, strict=False):
+                if np.shape(x) != shape:
+                    name = f"an array in the transform of {shown(path)}"
+                    raise _wrong_shape(name, x, shape)
+
+    def _by_path(self, params: PyTree) -> dict[str, Array]:
+        """Check `params`, and give its arrays by the paths of the model."""
+        self._check_own_shapes()
+        recipe, by_path = self._recipe, {}
         if not isinstance(params, Mapping):
             raise TypeError(
                 f"build takes the dict from jarp.parameters, got {described(params)}. "
                 "For a vector from ravel(params), pass structure.unravel(vector)."
             )
-        if params.keys() != types.keys():
-            faults = [f"{key!r} is missing" for key in types if key not in params]
-            faults += [f"{key!r} is no parameter" for key in params if key not in types]
-            raise ValueError(
-                f"build: {', '.join(faults[:5])}{', ...' * (len(faults) > 5)}. Pass "
-                "the keys from jarp.parameters, which select= and exclude= choose."
-            )
-        for path, (shape, dtype) in types.items():
-            value = params[path]
+        if params.keys() != set(recipe.keys.values()):
+            raise _wrong_keys(list(params), list(recipe.keys.values()))
+        for path, (shape, dtype) in recipe.params.items():
+            key = recipe.keys[path]
+            value = params[key]
             if isinstance(value, jax.ShapeDtypeStruct):
                 raise ValueError(
-                    f"build: {path!r} has no values. For the shapes of the model, use "
+                    f"build: {key!r} has no values. For the shapes of the model, use "
                     "filter_eval_shape(lambda build, p: build(p), build, params)."
                 )
             if not eqx.is_array_like(value) or np.shape(value) != shape:
                 raise ValueError(
-                    f"build: {path!r} needs an array of shape {shape}, got "
+                    f"build: {key!r} needs an array of shape {shape}, got "
                     f"{described(value)}. For a batch, use jax.vmap(build)."
                 )
             if kind_rank(jnp.result_type(value)) > kind_rank(dtype):
                 raise ValueError(
-                    f"build: {path!r} needs {dtype} values, got {described(value)}. "
+                    f"build: {key!r} needs {dtype} values, got {described(value)}. "
                     "Cast them."
                 )
-        return {path: _in_dtype(params[path], types[path][1]) for path in types}
+            by_path[path] = _in_dtype(value, dtype)
+        return by_path
 
     def _rows(self) -> Iterator[tuple[object, ...]]:
         recipe = self._recipe
@@ -266,27 +299,34 @@ class Builder(Generic[_T]):
             for tie in recipe.ties
             for path, place in tie.targets
         }
-        for path, (shape, dtype) in recipe.arrays.items():
-            role, value = "free", short(jax.ShapeDtypeStruct(shape, dtype))
+        for part in recipe.outline:
+            path = part.path
+            if path not in recipe.arrays:
+                value = "float" if part.is_hidden else value_cell(part.value)
+                yield shown(path), "not fitted", value, "a Python float"
+                continue
+            role, value = "free", short(jax.ShapeDtypeStruct(*recipe.arrays[path]))
             rule = str(self._maps.get(path, ""))
             if path in sources:
                 role, rule = "tied", f"to {sources[path]}"
             elif mask := recipe.masks.get(path):
                 role = f"{mask.indices.size:,} free"
             elif path not in recipe.params:
-                role, value = "fixed", value_cell(self._fixed[path])
+                role = "fixed"
+                value = value if part.is_hidden else value_cell(self._fixed[path])
             yield shown(path), role, value, rule
 
     def _table(self) -> Table:
         recipe = self._recipe
-        count = sum(math.prod(shape) for shape, _ in recipe.params.values())
-        tied = sum(len(tie.targets) for tie in recipe.ties)
+        num_free = sum(math.prod(shape) for shape, _ in recipe.params.values())
+        num_tied = len(recipe.origins)
+        num_fixed = len(recipe.arrays) - len(recipe.params) - num_tied
         summary = (
-            f"Builder: {count:,} free entries; arrays fixed: "
-            f"{len(recipe.arrays) - len(recipe.params) - tied:,}, tied: {tied:,}"
+            f"Builder: {num_free:,} free entries; arrays fixed: {num_fixed:,}, "
+            f"tied: {num_tied:,}"
         )
         header = "path", "role", "value", "rule"
-        return Table(header, self._rows, len(recipe.arrays), summary, num_numeric=0)
+        return Table(header, self._rows, len(recipe.outline), summary, num_numeric=0)
 
     def __repr__(self) -> str:
         return repr(self._table())
@@ -302,8 +342,13 @@ class Builder(Generic[_T]):
             path: (x.scale, x.bounds and tuple(vars(x.bounds).values()), x.transform)
             for path, x in self._maps.items()
         }
-        static = recipe.model, recipe.arrays, recipe.params, masks, ties
-        return load, (FORMAT, *static, self._fixed, maps)
+        limits = {path: bounds.sides for path, bounds in recipe.limits.items()}
+        return load, (
+            FORMAT,
+            *(recipe.model, recipe.arrays, recipe.params, masks, ties),
+            *(self._fixed, maps),
+            *(recipe.keys, limits, recipe.transform_shapes),
+        )
 
 
 def assemble(recipe: Recipe, children: Iterable[Any]) -> Builder[Any]:
@@ -313,17 +358,22 @@ def assemble(recipe: Recipe, children: Iterable[Any]) -> Builder[Any]:
     return builder
 
 
-def check_ties(build: Builder[Any], params: Mapping[str, Array]) -> None:
-    """Raise what `build` would, and refuse a tie that reads a value too early."""
-    build._build(params, checks_order=True)
-
-
 def load(version: int, *fields: Any) -> Builder[Any]:
     """Open a pickled `Builder`. Pickles name this function: keep it here."""
     require_known_format("Builder", version)
-    model, arrays, params, masks, ties, fixed, maps = fields
-    masks = {path: EntryMask(mask) for path, mask in masks.items()}
-    recipe = Recipe(model, arrays, params, masks, [Tie(*tie) for tie in ties.value])
+    if version == 3:  # its `params` go by the bare paths, with no `.raw`
+        fields = *fields, {path: path for path in fields[2]}, {}, {}
+    model, arrays, params, masks, ties, fixed, maps, keys, limits, shapes = fields
+    recipe = Recipe(
+        model,
+        arrays,
+        params,
+        {path: EntryMask(mask) for path, mask in masks.items()},
+        [Tie(*tie) for tie in ties.value],
+        keys,
+        {path: Bounds(*sides) for path, sides in limits.items()},
+        shapes,
+    )
     maps = {
         path: ValueMap(scale, bounds and Interval(*bounds), transform)
         for path, (scale, bounds, transform) in maps.items()
@@ -342,7 +392,49 @@ jtu.register_pytree_with_keys(
 )
 
 
+def has_values(tree: PyTree) -> bool:
+    """Whether no array in a tree is traced or abstract."""
+    is_abstract = (isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(tree))
+    return not (has_tracers(tree) or any(is_abstract))
+
+
 def _in_dtype(value: Any, dtype: np.dtype) -> Any:
     if isinstance(value, jax.Array | np.ndarray) and value.dtype == dtype:
         return value
     return jnp.array(value, jax.dtypes.canonicalize_dtype(dtype))
+
+
+def _broadcasts_to(own: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    sizes = zip(reversed(own), reversed(shape), strict=False)
+    return len(own) <= len(shape) and all(a in (1, b) for a, b in sizes)
+
+
+def _wrong_shape(name: str, array: Array, shape: tuple[int, ...]) -> ValueError:
+    return ValueError(
+        f"build: {name} has the shape {np.shape(array)}, where the model needs "
+        f"{shape}. For a batch of builders, map over build too, as in "
+        "jax.vmap(lambda build, params: build(params))(build, params)."
+    )
+
+
+def _wrong_keys(given: Sequence[str], wanted: Sequence[str]) -> ValueError:
+    given_keys, wanted_keys = set(given), set(wanted)
+    missing = [key for key in wanted if key not in given_keys]
+    extra = [key for key in given if key not in wanted_keys]
+    for key in extra:
+        if (raw := child_path(key, RAW)) in wanted_keys:
+            return ValueError(
+                f"build takes {raw!r}, but got {key!r}. A key that ends in .raw holds "
+                "the unconstrained form of a value with a bound, scale or transform, "
+                "and not its natural value. For the params of a model, call "
+                "jarp.parameters(model). For params that version 0.1.0 saved, see the "
+                "migration in the changelog."
+            )
+    faults = [f"{key!r} is missing" for key in missing]
+    faults += [f"{key!r} is no parameter" for key in extra]
+    if len(faults) > 5:
+        faults[5:] = ["..."]
+    return ValueError(
+        f"build: {', '.join(faults)}. Pass the keys of the params that came with this "
+        "builder from jarp.parameters."
+    )

@@ -1,6 +1,6 @@
 """Ties: arrays that are no parameters, since other values give them."""
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -9,37 +9,38 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jarp_eqx._core._arrays import is_numeric, is_shaped, kind_rank
-from jarp_eqx._core._paths import (
-    Part,
-    Patterns,
-    child_path,
-    fixed_fields,
-    leaf_parts,
-    never,
-    parts,
-    shown,
-)
+from jarp_eqx._core._arrays import is_numeric, kind_rank
+from jarp_eqx._core._paths import Part, child_path, leaf_parts, never, parts, shown
+from jarp_eqx._core._rules import Match, Rule, read_values, resolve
+from jarp_eqx._core._selection import leaves_below
 from jarp_eqx._internals import inputs_read
 from jarp_eqx._text import described, short
 
+# The path of the value that a tied array copies, or a function of the model.
 Source = str | Callable[[PyTree], PyTree]
 ArrayType = tuple[tuple[int, ...], np.dtype]
 
+_SUBJECT = "parameters(tie=)"
+
 
 class Tie(NamedTuple):
-    """One item of `tie=`."""
+    """One rule of `tie=`.
 
-    pattern: str
+    Attributes:
+        rule: The rule as text, for errors.
+        source: What gives the values.
+        targets: The path of each array that it fills, with the place of its value. That
+            is a path in the model, or in the function's result.
+    """
+
+    rule: str
     source: Source
-    # Each array that it fills, and where its value lies: in the model for a path, and
-    # in the result for a function.
     targets: tuple[tuple[str, str], ...]
 
     def error(self, target: str, fault: str, fix: str) -> ValueError:
         return ValueError(
-            f"parameters(tie=): {shown(target)} is tied to {short(self.source)}, "
-            f"{fault}. {fix}."
+            f"{_SUBJECT}: {shown(target)} is tied to {short(self.source)}, {fault}. "
+            f"{fix}."
         )
 
     def unfilled(self, target: str, read: str) -> ValueError:
@@ -47,101 +48,134 @@ class Tie(NamedTuple):
             target,
             f"but {read} is not filled in yet at that point",
             "Ties are filled in order: put the tie of that value first, or leave the "
-            f"value out of {self.pattern!r}",
+            f"value out of {self.rule!r}",
         )
 
 
-def find_ties(found: Sequence[Part], given: Mapping[str, Source] | None) -> list[Tie]:
-    patterns = Patterns.of(given, "parameters(tie=)", '{"*.width": "0.width"}')
-    if not patterns.check(found).texts:
-        return []
-    for pattern, source in zip(patterns.texts, patterns.values, strict=True):
-        if not (callable(source) or (isinstance(source, str) and "*" not in source)):
-            raise TypeError(
-                f"parameters(tie=): tie {pattern!r} to one path, or to a function of "
-                f"the model; got {described(source)}. For a constant, use exclude=."
-            )
-    sources = [source for source in patterns.values if isinstance(source, str)]
-    Patterns(sources, "parameters(tie=)").check(found)
-    leaves = {x.path: x for x in leaf_parts(found) if is_shaped(x.value)}
-    targets: list[list[tuple[str, str]]] = [[] for _ in patterns.texts]
-    is_used, nodes = set(), {part.path for part in found}
-    for path, leaf in leaves.items():
+def find_ties(all_parts: Sequence[Part], given: object) -> list[Tie]:
+    """Read `tie=`. Each array belongs to the last rule that reaches it."""
+    rules = read_values(given, _SUBJECT, '{"*.width": "0.width"}')
+    by_rule = resolve(rules, all_parts, _SUBJECT)
+    _check_sources(rules, all_parts)
+    array_paths = {part.path for part in all_parts if part.is_array} if rules else set()
+    winner_at: dict[str, tuple[Rule, str]] = {}
+    for rule, matches in by_rule.items():
         places = {}
-        for index in patterns.reaching(path, fixed_fields(found, leaf)):
-            source = patterns.values[index]
-            rests = _below_match(patterns, index, path, nodes)
+        for path, rests in _arrays_below(all_parts, matches):
             place = rests[-1]
-            if isinstance(source, str):
-                options = (child_path(source, r) if r else source for r in ["", *rests])
-                place = next(
-                    (x for x in options if x in leaves),
-                    child_path(source, place).rstrip("."),
-                )
-            if callable(source) or place != path:  # a source is not tied to itself
-                places[index] = place
-        if places:
-            targets[max(places)].append((path, places[max(places)]))
-            is_used.update(places)
-    for index, pattern in enumerate(patterns.texts):
-        if index not in is_used:
+            if isinstance(rule.value, str):
+                # The source may be one array for all, or a subtree like the target.
+                candidates = [_joined(rule.value, rest) for rest in ["", *rests]]
+                present = (each for each in candidates if each in array_paths)
+                place = next(present, candidates[-1])
+                if place == path:  # a source is not tied to itself
+                    continue
+            places[path] = rule, place
+        if not places and rule.value is not None:
             raise ValueError(
-                f"parameters(tie=): the pattern {pattern!r} reaches no array but its "
-                "own source. A Python number must become an array to be tied, and a "
-                "fixed field needs its exact name."
+                f"{_SUBJECT}: {rule} reaches no array but its own source. A Python "
+                "number must become an array to be tied, and a fixed field needs its "
+                "exact name."
             )
-    ties = zip(patterns.texts, patterns.values, map(tuple, targets), strict=True)
-    return [Tie(*tie) for tie in ties if tie[2]]
+        winner_at |= places
+    targets: dict[Rule, list[tuple[str, str]]] = {rule: [] for rule in rules}
+    for path, (rule, place) in winner_at.items():
+        targets[rule].append((path, place))
+    return [
+        Tie(_text(rule), rule.value, tuple(targets[rule]))
+        for rule in rules
+        if targets[rule] and rule.value is not None
+    ]
 
 
-def _below_match(
-    patterns: Patterns, index: int, path: str, nodes: Container[str]
-) -> list[str]:
-    """The rest of a path after the outermost part that a pattern names.
+def _text(rule: Rule) -> str:
+    return ".".join(x if isinstance(x, str) else short(x) for x in rule.steps)
 
-    If that lies within a dotted key, the rest after the whole key comes second.
+
+def _joined(path: str, rest: str) -> str:
+    return child_path(path, rest) if rest else path
+
+
+def _check_sources(rules: Sequence[Rule], all_parts: Sequence[Part]) -> None:
+    paths = set()
+    for rule in rules:
+        if isinstance(rule.value, str) and "*" not in rule.value:
+            paths.add(rule.value)
+        elif not (rule.value is None or callable(rule.value)):
+            raise TypeError(
+                f"{_SUBJECT}: tie {_text(rule)!r} to one path, or to a function of the "
+                f"model; got {described(rule.value)}. For a constant, use exclude=."
+            )
+    resolve([Rule((path,)) for path in sorted(paths)], all_parts, _SUBJECT)
+
+
+def _arrays_below(
+    all_parts: Sequence[Part], matches: Sequence[Match]
+) -> Iterator[tuple[str, list[str]]]:
+    """The path of each array that a rule reaches, and its rest below the match.
+
+    A match may end within a dotted key, so the rest below the whole key comes too.
     """
-    segments = path.split(".")
-    starts = [".".join(segments[:end]) for end in range(len(segments) + 1)]
-    first = next(i for i, start in enumerate(starts) if index in patterns.naming(start))
-    whole = next(i for i in range(first, len(starts)) if starts[i] in nodes)
-    return [".".join(segments[end:]) for end in (first, whole)]
+    seen = set()
+    for match in matches:  # the outermost comes first
+        starts = match.path, all_parts[match.position].path
+        for index in leaves_below(all_parts, match, spares_fixed=True):
+            leaf = all_parts[index]
+            if leaf.is_array and index not in seen:
+                seen.add(index)
+                rests = [leaf.path[len(start) :].removeprefix(".") for start in starts]
+                yield leaf.path, rests
 
 
 def origins(ties: Sequence[Tie]) -> dict[str, str]:
-    """For each array that is tied by path, the one that it is a copy of in the end."""
-    found: dict[str, str] = {}
+    """For each tied array, the array that it is a copy of in the end.
+
+    An array that a function gives is its own origin.
+    """
+    origin_of: dict[str, str] = {}
     for tie in ties:
-        if isinstance(tie.source, str):
-            found |= {path: found.get(place, place) for path, place in tie.targets}
-    return found
+        for path, place in tie.targets:
+            is_copy = isinstance(tie.source, str)
+            origin_of[path] = origin_of.get(place, place) if is_copy else path
+    return origin_of
 
 
-def fill_ties(
-    ties: Sequence[Tie],
-    values: dict[str, Array],
+def tied_values(
+    tie: Tie,
+    values: Mapping[str, Array],
     types: Mapping[str, ArrayType],
     rebuild: Callable[[Mapping[str, Array]], PyTree],
     checks_order: bool,
-) -> None:
-    """Add the tied arrays to `values`, which has all the others by path."""
-    for tie in ties:
-        result: Mapping[str, object] = dict(values)
-        if callable(tie.source):
-            result = _call(tie, values, types, rebuild, checks_order)
-        for path, place in tie.targets:
-            place = "" if "" in result else place  # one array serves for all
-            if place in result:
-                values[path] = _fitted(tie, path, result[place], types[path])
-            elif isinstance(tie.source, str) and place in types:
-                raise tie.unfilled(path, place)
-            else:
-                fault = f"which has no array at {shown(place)}"
-                raise tie.error(path, fault, "Tie it to an array, or to a like subtree")
+) -> dict[str, Array]:
+    """The arrays that one tie gives, by path.
+
+    Args:
+        tie: The tie.
+        values: The arrays that are known so far.
+        types: The type of every array of the model.
+        rebuild: Makes the model from all its arrays.
+        checks_order: Whether to refuse a function that reads an array too early. That
+            takes a trace, so it is done only once, by `parameters`.
+    """
+    result: Mapping[str, object] = values
+    if callable(tie.source):
+        result = _call(tie, tie.source, values, types, rebuild, checks_order)
+    filled = {}
+    for path, place in tie.targets:
+        place = "" if "" in result else place  # one array serves for all
+        if place in result:
+            filled[path] = _fitted(tie, path, result[place], types[path])
+        elif isinstance(tie.source, str) and place in types:
+            raise tie.unfilled(path, place)
+        else:
+            fault = f"which has no array at {shown(place)}"
+            raise tie.error(path, fault, "Tie it to an array, or to a like subtree")
+    return filled
 
 
 def _call(
     tie: Tie,
+    function: Callable[[PyTree], PyTree],
     values: Mapping[str, Array],
     types: Mapping[str, ArrayType],
     rebuild: Callable[[Mapping[str, Array]], PyTree],
@@ -150,9 +184,9 @@ def _call(
     def result(blanks: Sequence[Array]) -> dict[str, object]:
         model = rebuild({**values, **dict(zip(unfilled, blanks, strict=True))})
         try:
-            tree = tie.source(model)  # pyright: ignore[reportCallIssue]
+            tree = function(model)
         except Exception as error:
-            error.add_note(f"That is the tie of {tie.pattern!r}.")
+            error.add_note(f"That is the tie of {tie.rule!r}.")
             raise
         return {part.path: part.value for part in leaf_parts(parts(tree, opens=never))}
 
@@ -177,12 +211,14 @@ def _blank(shape: tuple[int, ...], dtype: np.dtype) -> Any:
 def _fitted(tie: Tie, path: str, value: PyTree, array_type: ArrayType) -> Array:
     shape, dtype = array_type
     if not eqx.is_array_like(value) or np.shape(value) != shape:
-        fault = f"which gives {described(value)}, but its shape is {shape}"
+        given = f"the shape {np.shape(value)}"
+        given = given if eqx.is_array_like(value) else f"a {type(value).__name__}"
+        fault = f"which gives {given}, but its shape is {shape}"
         fix = "Tie it with a function that transposes, reshapes or broadcasts"
         raise tie.error(path, fault, fix)
     if isinstance(value, jax.Array) and value.dtype == dtype:
         return value
     if kind_rank(jnp.result_type(value)) > kind_rank(dtype):
-        fault = f"which gives {described(value)}, but it is {dtype}"
+        fault = f"which gives {jnp.result_type(value)}, but it is {dtype}"
         raise tie.error(path, fault, "Tie it with a function that casts")
     return jnp.asarray(value, dtype)

@@ -25,7 +25,6 @@ from jarp_eqx._core._arrays import (
     can_lose,
     is_complex,
     is_integer,
-    is_numeric,
     is_too_wide,
     kind_rank,
     lost_in_cast,
@@ -359,7 +358,7 @@ def cut_vector(flat: AnyArray, plan: Plan, override: np.dtype | None) -> list[An
     takes_complex = is_complex(plan.dtype) or (
         override is not None and is_complex(override) and not plan.split_complex
     )
-    if not is_numeric(flat.dtype) or (is_complex(flat.dtype) and not takes_complex):
+    if is_complex(flat.dtype) and not takes_complex:
         raise TypeError(
             f"Expected a vector that can be cast to {plan.dtype} without loss, got "
             f"{described(flat)}."

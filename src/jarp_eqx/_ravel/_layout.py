@@ -5,7 +5,7 @@ import collections
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import compress
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,10 +18,8 @@ from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
 from jarp_eqx._core._arrays import (
-    AnyArray,
     is_complex,
     is_number_list,
-    is_numeric,
     refuse_masked,
     x64_is_on,
 )
@@ -36,9 +34,9 @@ from jarp_eqx._core._guard import Guard, guard_for
 from jarp_eqx._core._paths import (
     Part,
     leaf_parts,
+    leaf_paths,
     marked_fields,
     parts,
-    path_text,
     shown,
     subtree,
 )
@@ -48,7 +46,7 @@ from jarp_eqx._core._selection import (
     spread,
 )
 from jarp_eqx._core._skeleton import Skeleton, roles_of
-from jarp_eqx._ravel._bounds import VectorBounds, real_dtype
+from jarp_eqx._ravel._bounds import VectorBounds
 from jarp_eqx._ravel._kernels import (
     SMALL,
     Plan,
@@ -66,31 +64,38 @@ from jarp_eqx._text import Table, described, entry_name, short
 _T = TypeVar("_T")
 
 
-MISMATCH = "The tree does not match the one that was ravelled (recorded vs given)"
+_MISMATCH = "The tree does not match the one that was ravelled (recorded vs given)"
 
 
 _type_of = operator.attrgetter("aval.shape", "aval.dtype")  # an array's own are slow
 
 
 _identity = operator.attrgetter(
-    "static", "array_shapes", "selected", "recorded_plan", "entries", "bounds"
+    "skeleton", "array_shapes", "selected", "recorded_plan", "entries", "bounds"
 )
 
 
 class Marked(NamedTuple):
-    """The selected leaves, by index, whose fields the vector cannot do justice to."""
+    """What the fields say about the selected leaves, beyond their bounds.
+
+    Attributes:
+        transformed: The indices of the leaves that have a transform.
+        fixed: The indices of the floating leaves that have `trainable=False`.
+        has_hidden: Whether any leaf lies in a `repr=False` field.
+    """
 
     transformed: list[int]
-    fixed: set[int]  # those that `filter_grad` gives no gradient, though they have one
+    fixed: set[int]
+    has_hidden: bool
 
     @classmethod
-    def among(cls, found: Sequence[Part], chosen: Iterable[Part]) -> "Marked":
-        marked = cls([], set())
+    def among(cls, all_parts: Sequence[Part], chosen: Sequence[Part]) -> "Marked":
+        marked = cls([], set(), any(leaf.is_hidden for leaf in chosen))
         for index, leaf in enumerate(chosen):
-            declared = [d for _, d in marked_fields(found, leaf)]
-            if any(d.transform is not None for d in declared):
+            fields = marked_fields(all_parts, leaf)
+            if any(field.transform is not None for _, field in fields):
                 marked.transformed.append(index)
-            if is_inexact_leaf(leaf.value) and not all(d.trainable for d in declared):
+            if leaf.is_fixed and is_inexact_leaf(leaf.value):
                 marked.fixed.add(index)
         return marked
 
@@ -103,14 +108,14 @@ class Layout:
 
     def __init__(
         self,
-        static: Skeleton,
+        skeleton: Skeleton,
         array_shapes: tuple[Shape, ...],
         selected: tuple[bool, ...],
         plan: Plan,
         entries: Mapping[int, EntryMask],
         bounds: VectorBounds,
     ) -> None:
-        self.static = static
+        self.skeleton = skeleton
         self.array_shapes, self.selected = array_shapes, selected  # for each array
         self.recorded_plan = plan  # in which a masked leaf is a row of its entries
         self.entries = entries  # by position among the selected leaves
@@ -124,7 +129,7 @@ class Layout:
 
     def __hash__(self) -> int:
         return hash(
-            (self.static, self.recorded_plan, self.bounds, *self.entries.values())
+            (self.skeleton, self.recorded_plan, self.bounds, *self.entries.values())
         )
 
     def __eq__(self, other: object) -> bool:
@@ -151,15 +156,18 @@ class Layout:
     def in_vector(self) -> list[bool]:
         """For each leaf of the tree, whether it is in the vector."""
         selected = iter(self.selected)
-        return [flag and next(selected) for flag in self.static.roles.is_array]
+        return [flag and next(selected) for flag in self.skeleton.roles.is_array]
 
     @functools.cached_property
     def leaf_paths(self) -> list[str]:
-        keys = self.inspect(lambda t: [k for k, _ in jax.tree.leaves_with_path(t)])
-        texts = list(map(path_text, keys))
-        counts = collections.Counter(texts)  # a dict key may itself hold a dot
-        pairs = zip(texts, keys, strict=True)
-        return [text if counts[text] == 1 else jtu.keystr(k) for text, k in pairs]
+        def read(tree: PyTree) -> list[str]:
+            paths = leaf_paths(tree)
+            counts = collections.Counter(paths)  # a dict key may itself hold a dot
+            keys = (key for key, _ in jax.tree.leaves_with_path(tree))
+            pairs = zip(paths, keys, strict=True)
+            return [p if counts[p] == 1 else jtu.keystr(key) for p, key in pairs]
+
+        return self.inspect(read)
 
     @functools.cached_property
     def paths(self) -> list[str]:
@@ -171,7 +179,7 @@ class Layout:
     @functools.cached_property
     def left_out_paths(self) -> list[str]:
         """The arrays that are left out, and then those with an entry mask."""
-        of_arrays = compress(self.leaf_paths, self.static.roles.is_array)
+        of_arrays = compress(self.leaf_paths, self.skeleton.roles.is_array)
         whole = compress(of_arrays, map(operator.not_, self.selected))
         return [*map(shown, whole), *map(self.path_of, self.entries)]
 
@@ -180,26 +188,11 @@ class Layout:
         """`ravel` sets this. A layout from a pickle asks the classes."""
 
         def read(tree: PyTree) -> Marked:
-            found = parts(tree)
-            return Marked.among(found, compress(leaf_parts(found), self.in_vector))
+            all_parts = parts(tree)
+            chosen = list(compress(leaf_parts(all_parts), self.in_vector))
+            return Marked.among(all_parts, chosen)
 
         return self.inspect(read)
-
-    def check_vector(self, given: Vector) -> tuple[AnyArray, np.dtype]:
-        """The argument of a function of the bounds, and the dtype to give it."""
-        refuse_masked(given, "The vector")
-        array = given if isinstance(given, jax.Array) else np.asarray(given)
-        if array.shape[-1:] != (self.plan.size,) or not is_numeric(array.dtype):
-            raise ValueError(
-                f"Expected a vector of {self.plan.size} entries, with any batch axes "
-                f"in front, got {described(given)}. For a tree, pass "
-                "structure.ravel(tree)."
-            )
-        if not is_complex(array.dtype):
-            return array, real_dtype(self.plan.dtype)
-        if self.bounds:
-            raise TypeError("Bounds need a real vector: ravel with split_complex=True.")
-        return array, jax.dtypes.canonicalize_dtype(array.dtype)
 
     def ravel(self, tree: PyTree) -> jax.Array:
         """The vector of a tree like the recorded one, where `None` is zeros."""
@@ -228,7 +221,7 @@ class Layout:
         return join_leaves(leaves, plan, batch, self.path_of)
 
     def _remember(self, tree: PyTree) -> None:
-        leaves = self.static.treedef.flatten_up_to(tree)
+        leaves = self.skeleton.treedef.flatten_up_to(tree)
         is_array = roles_of(tuple(map(type, leaves))).is_array
         arrays = list(compress(leaves, is_array))
         if is_on_device(arrays) and (guard := guard_for(tree)):  # we hold its anchors
@@ -246,8 +239,8 @@ class Layout:
         return None
 
     def inspect(self, explain: Callable[[PyTree], _T]) -> _T:
-        """Call `look` on a tree like the recorded one, for an error message."""
-        return self.static.inspect(self._types, explain)
+        """Call `explain` on a tree like the recorded one, which holds tracers."""
+        return self.skeleton.inspect(self._types, explain)
 
     @functools.cached_property
     def _types(self) -> list[jax.ShapeDtypeStruct]:
@@ -259,7 +252,7 @@ class Layout:
 
     def read(self, tree: PyTree) -> tuple[list[Any], Shape]:
         """Check a tree, and give its selected leaves (or `None`s) and batch axes."""
-        skeleton = self.static
+        skeleton = self.skeleton
         found = match(skeleton, tree, eqx.is_array_like, allows_none=True)
         if found is None or found[1]:
             raise self._mismatch(tree, found)
@@ -275,7 +268,7 @@ class Layout:
             if shape != (expected := (*leading, *recorded)):
                 path = list(compress(self.leaf_paths, skeleton.roles.is_array))[index]
                 difference = Difference(path, "shape", expected, shape)
-                raise ValueError(f"{MISMATCH}: {difference}.")
+                raise ValueError(f"{_MISMATCH}: {difference}.")
         return list(compress(arrays, self.selected)), batch or ()
 
     def _mismatch(
@@ -289,18 +282,19 @@ class Layout:
             detail = self.inspect(
                 lambda ours: str(first_difference(ours, tree, counts))
             )
-            return ValueError(f"{MISMATCH}: {detail}.")
-        skeleton, index = self.static, found[1][0]
+            return ValueError(f"{_MISMATCH}: {detail}.")
+        skeleton, index = self.skeleton, found[1][0]
         path, leaf = self.leaf_paths[index], found[0][index]
         recorded = skeleton.leaves(self.array_shapes)[index]
+        is_hidden = self.inspect(lambda t: leaf_parts(parts(t))[index].is_hidden)
         if skeleton.roles.is_array[index]:
             return TypeError(
-                f"{MISMATCH}: {shown(path)} was an array of shape {recorded}, but is "
-                f"{short(leaf)}."
+                f"{_MISMATCH}: {shown(path)} was an array of shape {recorded}, but is "
+                f"{type(leaf).__name__ if is_hidden else short(leaf)}."
             )
-        return ValueError(
-            f"{MISMATCH}: {Difference(path, 'metadata', recorded, leaf)}."
-        )
+        hidden_in = path if is_hidden else None
+        detail = Difference(path, "metadata", recorded, leaf, hidden_in)
+        return ValueError(f"{_MISMATCH}: {detail}.")
 
 
 def _values_to_broadcast(

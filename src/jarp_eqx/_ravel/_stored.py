@@ -5,6 +5,7 @@ It shares no buffer with any tree, since donating that tree would delete it.
 Format 1 is `(static, selected, shapes, dtype names, split_complex, arrays left out)`.
 Format 2 adds entry masks, bounds, and which of those arrays were 64-bit JAX arrays.
 Format 3 has the bounds by leaf, where format 2 has two whole vectors.
+Format 4 is the same as 3. It differs only for a `Builder`.
 """
 
 import contextlib
@@ -113,7 +114,7 @@ def same_array(a: Any, b: Any) -> bool:
     return gathered(a).tobytes() == gathered(b).tobytes()
 
 
-FORMAT = 3
+FORMAT = 4
 
 
 def require_known_format(name: str, version: int) -> None:
@@ -128,7 +129,7 @@ def to_stored(layout: Layout, left_out: tuple[LeftOut, ...]) -> tuple[object, ..
     plan = layout.recorded_plan
     pairs = list(map(_pickled, left_out))
     return (
-        *(FORMAT, layout.static, layout.selected, plan.shapes),
+        *(FORMAT, layout.skeleton, layout.selected, plan.shapes),
         [dtype.name for dtype in plan.dtypes],
         plan.split_complex,
         tuple(array for array, _ in pairs),

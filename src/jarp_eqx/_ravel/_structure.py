@@ -1,13 +1,11 @@
 """`Structure`: the map between a tree and its flat vector."""
 
-import operator
 import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, NoReturn, TypeVar
 
 import equinox as eqx
 import jax
-import jax.core
 import jax.numpy as jnp
 import jax.tree_util as jtu
 import numpy as np
@@ -18,29 +16,21 @@ from jarp_eqx._core._arrays import (
     AnyArray,
     at_least_float32,
     eager_if_concrete,
-    gathered,
-    has_tracers,
+    is_complex,
     is_number_list,
+    is_numeric,
     refuse_masked,
 )
-from jarp_eqx._core._bounds import Bounds
+from jarp_eqx._core._starts import Subject, require_start, try_start
 from jarp_eqx._internals import is_staging
-from jarp_eqx._ravel._bounds import (
-    VectorBounds,
-    constrain_vector,
-    log_det_vector,
-    real_dtype,
-    unconstrain_vector,
-)
+from jarp_eqx._ravel._bounds import VectorBounds, real_dtype, slack_by_leaf
 from jarp_eqx._ravel._kernels import (
-    Shape,
     Vector,
     cut_vector,
     require_narrow_leaves,
     zeros,
 )
 from jarp_eqx._ravel._layout import (
-    MISMATCH,
     Layout,
     broadcast,
     entry_names,
@@ -102,7 +92,7 @@ class Structure(Generic[_T]):
     @property
     def is_leaf(self) -> bool:
         """Whether the recorded tree was itself one array."""
-        return jtu.treedef_is_leaf(self._layout.static.treedef) and bool(
+        return jtu.treedef_is_leaf(self._layout.skeleton.treedef) and bool(
             self._layout.selected
         )
 
@@ -118,17 +108,14 @@ class Structure(Generic[_T]):
         return list(entry_names(self._layout))
 
     @property
-    def lower(self) -> jax.Array:
+    def lower(self) -> np.ndarray:
         """The lower bound of each entry, which is `-inf` where there is none."""
-        return self._side(0)
+        return self._bounds.of_entries(real_dtype(self.dtype)).lower
 
     @property
-    def upper(self) -> jax.Array:
+    def upper(self) -> np.ndarray:
         """The upper bound of each entry, which is `inf` where there is none."""
-        return self._side(1)
-
-    def _side(self, side: int) -> jax.Array:
-        return jnp.asarray(self._bounds.whole(side, real_dtype(self.dtype)))
+        return self._bounds.of_entries(real_dtype(self.dtype)).upper
 
     @property
     def _bounds(self) -> VectorBounds:
@@ -141,31 +128,33 @@ class Structure(Generic[_T]):
             )
         return layout.bounds
 
-    def _as_vector(self, given: Vector) -> jax.Array:
-        array, dtype = self._layout.check_vector(given)
-        # JAX may share NumPy's memory, and with no bounds this is the user's result.
-        needs_copy = isinstance(array, np.ndarray) or not self._bounds
-        return (jnp.array if needs_copy else jnp.asarray)(array, dtype)
+    def _vector(self, given: Vector) -> AnyArray:
+        """Check that the user passed a vector, with any batch axes in front."""
+        refuse_masked(given, "The vector")
+        array: Any = list(given) if isinstance(given, tuple) else given
+        is_on_host = is_number_list(array) or hasattr(type(array), "__array__")
+        if is_on_host and not isinstance(array, jax.Array):
+            array = np.asarray(array)
+        if not eqx.is_array(array) or array.shape[-1:] != (self.size,):
+            raise ValueError(
+                f"Expected a vector of {self.size} entries, with any batch axes in "
+                f"front; got {described(given)}. For a tree, use structure.ravel."
+            )
+        if not is_numeric(array.dtype):
+            raise TypeError(f"Expected a vector of numbers, got {described(given)}.")
+        return array
 
-    def _is_vector(
-        self, value: AnyArray, as_leaf: Callable[[Shape, Shape], bool]
-    ) -> bool:
-        """Whether to read an array as vectors. A lone leaf could be read either way."""
-        refuse_masked(value, "The vector")
-        shape, plan, shapes = value.shape, self._layout.plan, self._layout.shapes
-        if shape[-1:] != (plan.size,) or (
-            plan.split_complex and np.iscomplexobj(value)
-        ):
-            return False
-        return len(shape) == 1 or not (
-            self.is_leaf and shapes and as_leaf(shape, shapes[0])
-        )
-
-    def _wrong_length(self, value: object) -> ValueError:
-        return ValueError(
-            f"Expected a vector of {self.size} entries, with any batch axes in front, "
-            f"or a tree like the one that was ravelled; got {described(value)}."
-        )
+    def _vector_to_map(self, given: Vector) -> jax.Array:
+        """A vector in the dtype that the maps work in."""
+        array = self._vector(given)
+        if not self._bounds:  # it is the user's result, so it must be a copy
+            is_real = not is_complex(array.dtype)
+            return jnp.array(array, real_dtype(self.dtype) if is_real else None)
+        if is_complex(array.dtype):
+            raise TypeError("Bounds need a real vector: ravel with split_complex=True.")
+        # JAX may share NumPy's memory, which a solver goes on to change.
+        convert = jnp.array if isinstance(array, np.ndarray) else jnp.asarray
+        return convert(array, at_least_float32(self.dtype))
 
     def _tree_from(self, pieces: list[Any]) -> _T:
         """The tree with these pieces of a vector, and the arrays that are not in it."""
@@ -180,16 +169,17 @@ class Structure(Generic[_T]):
                 pieces[leaf] = entries.put(pieces[leaf], unboxed(whole))
             sources = iter(copies_for_tree(left_out[:num_whole])), iter(pieces)
             pieces = [next(sources[flag]) for flag in layout.selected]
-        return layout.static.fill(pieces)
+        return layout.skeleton.fill(pieces)
 
-    def unravel(self, flat: Vector | _T, dtype: DTypeLike | None = None) -> _T:
+    def unravel(self, flat: Vector, dtype: DTypeLike | None = None) -> _T:
         """Rebuild a tree from a vector, or a batched tree from a batch of vectors.
 
-        The arrays that are left out of the vector get no batch axes.
+        The arrays that are left out of the vector get their recorded values, and no
+        batch axes. So to turn a direction into a tree, with zeros for those arrays,
+        take `jax.jvp` of this method.
 
         Args:
-            flat: A JAX array, a NumPy array or a list of numbers. A tree that
-                already matches is returned unchanged.
+            flat: A JAX array, a NumPy array or a list of numbers.
             dtype: A dtype for all the selected leaves, in place of their own. An
                 integer leaf gets the nearest integer that it can hold.
 
@@ -198,36 +188,19 @@ class Structure(Generic[_T]):
             >>> structure.unravel(np.array([2.9, 4.0, 5.0]))
             {'w': Array([4., 5.], dtype=float32), 'n': Array(3, dtype=int32)}
         """
-        layout = self._layout
-        value: Any = flat
-        if is_number_list(flat) and (self.size or not flat):
-            value = np.asarray(flat)
-        if eqx.is_array(value) and self._is_vector(value, operator.eq):
-            override = None if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
-            pieces = cut_vector(value, layout.plan, override)
-            if layout.is_narrowed and override is None:
-                require_narrow_leaves(value, layout.recorded_plan, layout.path_of)
-            return self._tree_from(pieces)
-        if eqx.is_array(value) and not (
-            self.is_leaf and (value.shape,) == layout.shapes
-        ):
-            raise self._wrong_length(value)
-        for index, leaf in enumerate(layout.read(value)[0]):
-            if leaf is None:
-                raise ValueError(f"{MISMATCH}: {layout.path_of(index)} is None.")
-        if value is flat and dtype is None:
-            return value
-        return self.unravel(self.ravel(value), dtype)
+        layout, vector = self._layout, self._vector(flat)
+        override = None if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
+        pieces = cut_vector(vector, layout.plan, override)
+        if layout.is_narrowed and override is None:
+            require_narrow_leaves(vector, layout.recorded_plan, layout.path_of)
+        return self._tree_from(pieces)
 
     def ravel(self, tree: PyTree) -> jax.Array:
         """Flatten a tree like the recorded one; a batched tree gives a batch.
 
         Args:
             tree: The tree. `None` for a selected leaf, as `filter_grad` gives,
-                counts as zeros, but is an error for a `trainable=False` field. A
-                vector that is already flat is returned as it is. That takes
-                precedence, so if the recorded tree is a lone scalar, a batch of one
-                loses its batch axis.
+                counts as zeros, but is an error for a `trainable=False` field.
 
         Examples:
             >>> params = {"w": jnp.ones(2), "n": jnp.array(3)}
@@ -236,11 +209,11 @@ class Structure(Generic[_T]):
             >>> structure.ravel(grads)
             Array([0., 3., 3.], dtype=float32)
         """
-        if eqx.is_array(tree):
-            if self._is_vector(tree, _ends_with):
-                return tree
-            if not self.is_leaf:
-                raise self._wrong_length(tree)
+        if eqx.is_array(tree) and not self.is_leaf:
+            raise ValueError(
+                "Expected a tree like the one that was ravelled, got "
+                f"{described(tree)}. To make a tree of a vector, use unravel."
+            )
         return self._layout.ravel(tree)
 
     def broadcast(
@@ -249,7 +222,7 @@ class Structure(Generic[_T]):
         """Build a vector, such as scales or step sizes, from values for whole subtrees.
 
         Args:
-            prefix: A scalar, a prefix tree, or a dict by pattern. Each scalar or array
+            prefix: A scalar, a prefix tree, or `{rule: value}`. Each scalar or array
                 in it is broadcast to the leaves below it. With `split_complex`, a real
                 value holds for both parts of a complex entry.
             default: The value for the leaves that get none.
@@ -272,33 +245,37 @@ class Structure(Generic[_T]):
             >>> structure.constrain([0.0, 0.0])
             Array([2., 1.], dtype=float32)
         """
-        u = self._as_vector(u)
-        return constrain_vector(u, *self._bounds.groups()) if self._bounds else u
+        x = self._vector_to_map(u)
+        for value_map in self._bounds.maps():
+            x = value_map(x)
+        return x.astype(real_dtype(self.dtype)) if self._bounds else x
 
     def unconstrain(self, x: Vector) -> jax.Array:
         """Invert [`constrain`][jarp_eqx.Structure.constrain].
 
         Raises:
-            ValueError: If a concrete entry is on or outside one of its bounds.
+            ValueError: If an entry is no valid start, as in
+                [`parameters`][jarp_eqx.parameters].
 
         Examples:
             >>> _, structure = jarp.ravel(jnp.ones(2), bounds={"**": (0, [4, np.inf])})
             >>> structure.unconstrain([2.0, 1.0])
             Array([0., 0.], dtype=float32)
         """
-        if not self._bounds:
-            return self._as_vector(x)
+        layout = self._layout
+
+        def entry(position: int) -> str:
+            return f"unconstrain: {name_at(layout, position % self.size)}"
+
         with eager_if_concrete(x):
-            x = self._as_vector(x)
-            u, is_inside = unconstrain_vector(x, *self._bounds.groups())
-            if has_tracers(x) or gathered(is_inside):
-                return u
-        sides = (self._bounds.whole(side, x.dtype) for side in (0, 1))
-        raise Bounds(*sides).refusal(
-            x,
-            lambda index: f"unconstrain: {name_at(self._layout, int(index[-1]))}",
-            u,
-        )
+            u = given = self._vector_to_map(x)
+            for value_map in self._bounds.maps():
+                subject = Subject(
+                    "unconstrain: the vector", entry, layout.marked.has_hidden
+                )
+                start = try_start(value_map, u, slack_by_leaf(given, layout.plan))
+                u = require_start(start, value_map, u, subject)
+            return u
 
     def log_det(self, u: Vector) -> jax.Array:
         """The log of the Jacobian determinant of `constrain`, for each vector.
@@ -310,10 +287,11 @@ class Structure(Generic[_T]):
             >>> structure.log_det([1.0, 2.0])
             Array(3., dtype=float32)
         """
-        if self._bounds:
-            return log_det_vector(self._as_vector(u), *self._bounds.groups())
-        array, dtype = self._layout.check_vector(u)
-        return zeros(array.shape[:-1], at_least_float32(dtype))
+        total = zeros(self._vector(u).shape[:-1], at_least_float32(self.dtype))
+        for value_map in self._bounds.maps():
+            for slopes in value_map.log_det_terms(self._vector_to_map(u)):
+                total += slopes.sum(axis=-1, dtype=total.dtype)
+        return total
 
     def table(self, /, **columns: Vector) -> Table:
         """Tabulate vectors by entry, as text or in a notebook as HTML.
@@ -352,10 +330,6 @@ class Structure(Generic[_T]):
         return load, to_stored(self._layout, self._left_out)
 
 
-def _ends_with(shape: Shape, suffix: Shape) -> bool:
-    return shape[len(shape) - len(suffix) :] == suffix
-
-
 def assemble(layout: Layout, left_out: Iterable[LeftOut]) -> Structure[Any]:
     structure = object.__new__(Structure)
     object.__setattr__(structure, "_layout", layout)
@@ -377,7 +351,7 @@ def _flatten(
     # The key is stored data: a `state_dict` of a Structure holds it.
     return [(jtu.GetAttrKey("_kept"), structure._left_out)], (
         layout,
-        layout.static.for_jit,
+        layout.skeleton.for_jit,
     )
 
 

@@ -96,7 +96,7 @@ def mask(tree: _T, select: Selection = "**", /, *, exclude: Selection = ()) -> _
         (True, False)
     """
     all_parts = parts(tree)
-    choices = select_leaves(all_parts, select, exclude, "mask", is_inexact_array)
+    choices, _ = select_leaves(all_parts, select, exclude, "mask", is_inexact_array)
     for index, choice in choices.items():
         if choice is not True:
             raise ValueError(

@@ -1,0 +1,170 @@
+"""The one check of a start: each entry comes back from its map, or is refused.
+
+Rounding, bounds that are far away, and the edge of a transform's range can all give an
+unconstrained value that means something else, or that no solver can move again.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array
+
+from jarp_eqx._core._arrays import gathered, has_tracers
+from jarp_eqx._core._maps import ValueMap, widened
+from jarp_eqx._text import entry_name
+
+# An entry has to come back, and to be able to move, to within this share of itself.
+_ACCURACY = 0.01
+# Zero has no size to take a share of, so it is held to this distance.
+_ACCURACY_AT_ZERO = 1e-3
+# Among this many values or more, some lie next to zero by chance.
+MANY = 8
+# The step in the unconstrained value over which the slope of a map is measured.
+_PROBE = 2**-7
+# Under a trace, each name that an error may give has to be written beforehand.
+_MAX_NAMED = 100
+
+_FIX = (
+    "Start well inside the range, or from 0 if the value is as good as 0. Write None "
+    "for an open side, and not a huge number, or enable 64-bit types."
+)
+
+
+class Subject(NamedTuple):
+    """How an error names an array.
+
+    Attributes:
+        name: The name of the whole array.
+        entry: Gives the name of the entry at a position in the flattened array.
+        is_hidden: Whether its values must not be shown.
+    """
+
+    name: str
+    entry: Callable[[int], str]
+    is_hidden: bool = False
+
+    @classmethod
+    def of_array(cls, name: str, shape: tuple[int, ...], is_hidden: bool) -> "Subject":
+        def entry(position: int) -> str:
+            return entry_name(name, np.unravel_index(position, shape))
+
+        return cls(name, entry, is_hidden)
+
+
+class Start(NamedTuple):
+    """An unconstrained array `u`, and what the map makes of it again."""
+
+    u: Array
+    back: Array
+    is_refused: Array  # for each natural entry
+
+
+def slack_among_many(largest: Array) -> Array:
+    """The error that is allowed next to zero, in an array of `MANY` values or more."""
+    return jnp.minimum(largest / 1000, 1e-5)
+
+
+def try_start(value_map: ValueMap, x: Array, slack: ArrayLike | None = None) -> Start:
+    """Unconstrain `x`, and judge each entry. `slack` is from `slack_among_many`."""
+    # The cache of jit would keep a user's transform alive.
+    run = _try_start if value_map.transform is not None else _try_start_compiled
+    return run(value_map, x, slack)
+
+
+def _try_start(value_map: ValueMap, x: Array, slack: ArrayLike | None) -> Start:
+    result = value_map.inverse(x)
+    accuracy = max(_ACCURACY, 4 * float(jnp.finfo(x.dtype).eps))
+    value_map, u, x = jax.lax.stop_gradient((value_map, result, widened(x)))
+    back = value_map(u)
+    if jnp.shape(back) != x.shape:
+        raise ValueError(
+            f"The value has the shape {x.shape}, but its transform gives "
+            f"{jnp.shape(back)}. Use a transform whose inverse takes this shape."
+        )
+    x, size = x.astype(back.dtype), jnp.abs(x).astype(jnp.finfo(back.dtype).dtype)
+    slope = (value_map(u + _PROBE) - back) / _PROBE
+    if slack is None:
+        slack = slack_among_many(size.max()) if x.size >= MANY else 0.0
+
+    # An error near zero is rounding if a slight change of `u` would undo it. That is
+    # not so on the edge of a range, where the slope vanishes.
+    slack = jnp.where(x == 0, _ACCURACY_AT_ZERO, slack).astype(size.dtype)
+    rounding = jnp.minimum(slack, jnp.abs(slope) / 100)
+    comes_back = jnp.abs(back - x) <= jnp.maximum(accuracy * size, rounding)
+
+    # A start may come back by luck, so see whether a small move would arrive too.
+    move = jnp.maximum(accuracy * size, _ACCURACY_AT_ZERO)
+    step = jnp.minimum(move / jnp.abs(slope), _PROBE)
+    if value_map.transform is not None:  # it may mix the entries
+        step = step.min(initial=_PROBE)
+    moved = value_map(u + step.astype(u.dtype)) - back
+    can_move = jnp.abs(moved - step.astype(slope.dtype) * slope) <= move / 2
+
+    is_refused = ~(comes_back & can_move)
+    if value_map.transform is None:
+        is_refused |= ~jnp.isfinite(u)
+        is_refused &= ~(jnp.isinf(x) & (back == x))  # an infinity that has no bound
+        if value_map.scale is not None:
+            is_refused |= ~(value_map.scale > 0)  # only a traced one gets this far
+    else:
+        is_infinite = ~jnp.isfinite(u).all()
+        is_refused |= is_infinite & (slope == 0)
+        is_refused |= is_infinite & ~is_refused.any()
+    return Start(result, back, is_refused)
+
+
+_try_start_compiled = jax.jit(_try_start)
+
+
+def require_start(
+    start: Start, value_map: ValueMap, x: Array, subject: Subject
+) -> Array:
+    """Give `start.u`, or raise. Under a trace, using the result is what raises."""
+    limits = "its bounds" if value_map.transform is None else "its transform's range"
+    if has_tracers(start.is_refused):
+        fault = (
+            f"is not strictly inside {limits}, or {start.u.dtype} cannot resolve it "
+            f"there. {_FIX}"
+        )
+        return error_at_entry(start.u, start.is_refused, subject, fault)
+    is_refused = gathered(start.is_refused)
+    if not is_refused.any():
+        return start.u
+    position = int(is_refused.argmax())
+
+    def at_entry(array: ArrayLike) -> np.generic:
+        return np.broadcast_to(gathered(array), is_refused.shape).flat[position]
+
+    value, back = at_entry(x), at_entry(start.back)
+    is_inside = None
+    if value_map.bounds is not None:
+        lower, upper = map(at_entry, value_map.bounds.bounds().sides)
+        limits, is_inside = f"{limits} [{lower!s}, {upper!s}]", lower < value < upper
+    elif value_map.transform is None:
+        limits, is_inside = "its scale", True
+    if is_inside is None:
+        fault = f"is not strictly inside {limits}, or is too near its edge to move"
+    elif is_inside:
+        fault = f"cannot be resolved in {start.u.dtype} with {limits}"
+    else:
+        fault, back = f"is not strictly inside {limits}", value
+    if not subject.is_hidden:
+        outcome = "" if str(back) == str(value) else f" (it comes back as {back!s})"
+        fault = f"is {value!s}, which {fault}{outcome}"
+    raise ValueError(f"{subject.entry(position)} {fault}. {_FIX}")
+
+
+def error_at_entry(
+    result: Array, is_wrong: Array, subject: Subject, fault: str
+) -> Array:
+    """`eqx.error_if`, with the name of the first entry that is wrong."""
+    if not 0 < is_wrong.size <= _MAX_NAMED:
+        message = f"{subject.name} has an entry that {fault}"
+        return eqx.error_if(result, is_wrong.any(), message)
+    messages = [f"{subject.entry(i)} {fault}" for i in range(is_wrong.size)]
+    return eqx.branched_error_if(result, is_wrong.any(), is_wrong.argmax(), messages)
