@@ -1,4 +1,4 @@
-"""`parameters` and `build`: the cost of a training step, and how it grows."""
+"""`optimizer` and `parameters`: the cost of a training step, and how it grows."""
 
 import equinox as eqx
 import jax
@@ -34,13 +34,17 @@ def _layers(cls, count, width):
     return [cls(w, jnp.ones(width), jnp.zeros(width)) for w in weights]
 
 
+def _loss(layers, x):
+    for layer in layers:
+        x = layer(x)
+    return jnp.mean(x**2)
+
+
 def _stepping(params, rest, make_model, x):
     """A training loop's call. What is not trained is an argument, as it should be."""
 
     def loss(params, rest, x):
-        for layer in make_model(params, rest):
-            x = layer(x)
-        return jnp.mean(x**2)
+        return _loss(make_model(params, rest), x)
 
     @jax.jit
     def step(params, state, rest, x):
@@ -84,6 +88,47 @@ def training_step():
             "paramax": _stepping(params, arrays, unwrapped, x),
         }
         compare("the same, with bounds", contenders)
+
+
+def _usual_loop(model, optim, loss):
+    """The step of Equinox's own tutorials."""
+
+    @eqx.filter_jit
+    def step(model, state):
+        grads = eqx.filter_grad(loss)(model)
+        updates, state = optim.update(grads, state, eqx.filter(model, eqx.is_array))
+        return eqx.apply_updates(model, updates), state
+
+    state = optim.init(eqx.filter(model, eqx.is_array))
+    return lambda: step(model, state)
+
+
+def optimizer_step():
+    x, wrapped = jnp.ones((64, 128)), jarp.optimizer(OPTIMISER)
+    mlp = eqx.nn.MLP(128, 128, 128, 3, key=jax.random.key(0))
+
+    def mlp_loss(mlp):
+        return jnp.mean(jax.vmap(mlp)(x) ** 2)
+
+    contenders = {
+        "ours": _usual_loop(mlp, wrapped, mlp_loss),
+        "plain optax": _usual_loop(mlp, OPTIMISER, mlp_loss),
+    }
+    compare("a step with `optimizer`, an unmarked MLP of width 128", contenders)
+
+    @jax.jit
+    def step(layers, state, x):
+        grads = jax.grad(_loss)(layers, x)
+        updates, state = wrapped.update(grads, state, layers)
+        return eqx.apply_updates(layers, updates), state
+
+    layers = _layers(Marked, 20, 128)
+    state = wrapped.init(layers)
+    contenders = {
+        "ours": lambda: step(layers, state, x),
+        "through `parameters`": _ours(layers, x),
+    }
+    compare("a step with `optimizer`, 20 layers with bounds", contenders)
 
 
 def many_leaves():

@@ -34,6 +34,15 @@ def by_path():
         growth(case, prepare, 300, 3000, "leaves")
 
 
+def many_rules():
+    def prepare(leaves):
+        tree = [{"x": np.ones(1, "f4")} for _ in range(leaves)]
+        rules = [f"{i}.*" for i in range(leaves)]
+        return lambda: jarp.tree.mask(tree, rules) and None
+
+    growth("a pattern for each leaf", prepare, 1000, 10_000, "leaves")
+
+
 def batches():
     def stacking(count):
         members = _layers(count)

@@ -24,6 +24,7 @@ def importing():
 
 GROUPS = {
     "calls": [calls.filter_jit, calls.donation, calls.numpy_batch, calls.classes],
+    "optimizer": [fitting.optimizer_step],
     "parameters": [fitting.training_step, fitting.many_leaves],
     "ravel": [flat.warm_calls, flat.many_leaves],
     "large": [
@@ -32,7 +33,7 @@ GROUPS = {
         large.entry_mask,
         large.left_alone,
     ],
-    "paths": [paths.by_path, paths.batches],
+    "paths": [paths.by_path, paths.many_rules, paths.batches],
     "lax": [
         control_flow.eager_calls,
         control_flow.large_carries,

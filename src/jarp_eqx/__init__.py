@@ -22,6 +22,7 @@ from jarp_eqx._classes._replace import replace
 from jarp_eqx._classes._state_dict import load_state_dict, state_dict
 from jarp_eqx._options import options, set_options
 from jarp_eqx._parameters._builder import Builder
+from jarp_eqx._parameters._optimizer import optimizer
 from jarp_eqx._parameters._parameters import parameters
 from jarp_eqx._ravel._ravel import ravel
 from jarp_eqx._ravel._structure import Structure
@@ -68,6 +69,7 @@ __all__ = [
     "frozen_static",
     "lax",
     "load_state_dict",
+    "optimizer",
     "options",
     "parameters",
     "partial",

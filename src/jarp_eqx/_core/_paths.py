@@ -158,7 +158,8 @@ def _registered_children(node: PyTree) -> dict[Hashable, PyTree]:
     if len(set(names)) < len(names):
         # JAX 0.10 gives all of a named tuple's fields the first one's key.
         names = getattr(node, "_fields", range(len(names)))
-    by_name = {name: child for name, (_, child) in zip(names, keyed, strict=True)}
+    values = (child for _, child in keyed)
+    by_name: dict[Any, PyTree] = dict(zip(names, values, strict=True))
     fields = dataclasses.fields(node) if dataclasses.is_dataclass(node) else ()
     if fields and by_name.keys() <= {field.name for field in fields}:
         static = [field.name for field in fields if field.name not in by_name]

@@ -104,7 +104,9 @@ def read_rules(given: Any, subject: str, *, nests: bool = True) -> list[Rule]:
     """
     if not isinstance(given, Mapping):
         is_many = isinstance(given, Iterable) and not is_rule(given)
-        steps = list(given) if is_many else [] if given is None else [given]
+        steps: list[Any] = [] if given is None else [given]
+        if is_many:
+            steps = list(given)
         for step in steps:
             if not is_rule(step):
                 raise TypeError(

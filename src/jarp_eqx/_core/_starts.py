@@ -137,7 +137,7 @@ def require_start(
         return start.u
     position = int(is_refused.argmax())
 
-    def at_entry(array: ArrayLike) -> np.generic:
+    def at_entry(array: ArrayLike) -> np.inexact:
         return np.broadcast_to(gathered(array), is_refused.shape).flat[position]
 
     value, back = at_entry(x), at_entry(start.back)

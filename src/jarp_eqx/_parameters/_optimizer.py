@@ -1,0 +1,268 @@
+"""`optimizer`: an optax transformation of `params`, made into one of the model."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from jarp_eqx._core._arrays import has_tracers, is_complex, is_numeric
+from jarp_eqx._core._maps import ValueMap, clip_inside, is_outside
+from jarp_eqx._core._paths import never, parts, shown
+from jarp_eqx._core._rules import ByRule
+from jarp_eqx._core._selection import Selection, is_inexact_array
+from jarp_eqx._parameters._parameters import (
+    Plan,
+    checked_start,
+    free_entries,
+    plan_parameters,
+)
+
+if TYPE_CHECKING:
+    import optax
+
+_USE_PARAMETERS = (
+    "Run this optimiser on the params of `params, build = jarp.parameters(model)`, "
+    "with the loss of build(params)."
+)
+
+
+def optimizer(
+    inner: "optax.GradientTransformation",
+    /,
+    *,
+    select: Selection = "**",
+    exclude: Selection = (),
+    bounds: ByRule | None = None,
+    scale: ByRule | None = None,
+    transform: ByRule | None = None,
+    tie: ByRule | None = None,
+) -> "optax.GradientTransformationExtraArgs":
+    """Make an optax optimiser honour fixed fields, bounds, transforms and ties.
+
+    The result takes the model and its gradients, and gives updates for the model, as
+    any optax optimiser does. `update` needs the model as its third argument.
+
+    The inner optimiser sees the `params` of [`parameters`][jarp_eqx.parameters], so its
+    masks and labels go by those keys, and the state is its own. Put everything else
+    that changes updates, such as clipping or weight decay, inside too.
+
+    Args:
+        inner: Any optax transformation, except one with a line search.
+        select: As in `parameters`, like all the other options.
+        exclude: What to hold fixed, besides the `trainable=False` fields.
+        bounds: `{rule: (lower, upper)}`, in place of what the fields declare.
+        scale: `{rule: size}`, a typical size for a value with no bound or transform.
+        transform: `{rule: transform}`, in place of what the fields declare.
+        tie: `{rule: source}`. A tied value follows its source from the first update on.
+
+    Examples:
+        >>> import optax
+        >>> class Line(jarp.Module):
+        ...     slope: Array = jarp.array(bounds=(0, None))
+        ...     offset: Array = jarp.array(trainable=False)
+        >>> line, optim = Line(1.0, 2.0), jarp.optimizer(optax.sgd(3.0))
+        >>> grads = jax.grad(lambda line: line.slope + line.offset)(line)
+        >>> updates, state = optim.update(grads, optim.init(line), line)
+        >>> line = eqx.apply_updates(line, updates)
+        >>> print(f"{line.slope:.3f} {line.offset}")
+        0.050 2.0
+    """
+    import optax  # no dependency of ours, but the caller has it
+
+    if not isinstance(inner, optax.GradientTransformation):
+        raise TypeError(
+            "optimizer takes an optax transformation, such as optax.adam(1e-3); got a "
+            f"{type(inner).__name__}."
+        )
+    wrapped = optax.with_extra_args_support(inner)
+    line_searches = (
+        optax.ScaleByZoomLinesearchState,
+        optax.ScaleByBacktrackingLinesearchState,
+    )
+
+    def plan_for(model: PyTree) -> Plan:
+        return plan_parameters(
+            model,
+            select=select,
+            exclude=exclude,
+            bounds=bounds,
+            scale=scale,
+            transform=transform,
+            tie=tie,
+        )
+
+    def init(params: PyTree) -> PyTree:
+        start = _checked_start(plan_for(params))
+        try:
+            state = wrapped.init(start)
+        except Exception as error:
+            error.add_note(
+                "Inside jarp.optimizer, an optimiser sees the dict that "
+                "jarp.parameters gives, and not the model. Give masks and labels as "
+                'functions, as in lambda p: jarp.tree.mask(p, exclude="**.bias").'
+            )
+            raise
+        nodes = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, line_searches))
+        if any(isinstance(node, line_searches) for node in nodes):
+            raise ValueError(f"optimizer cannot wrap a line search. {_USE_PARAMETERS}")
+        return state
+
+    # The arguments have optax's names: `updates` are the gradients, `params` the model.
+    def update(
+        updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, PyTree]:
+        if params is None:
+            raise ValueError(
+                "jarp.optimizer needs the model, since the fields say what may move. "
+                "Call optim.update(grads, state, model)."
+            )
+        for name, value in extra_args.items():
+            if callable(value):
+                raise ValueError(
+                    f"optimizer cannot pass on the function {name}=, which would be "
+                    f"called without the model. {_USE_PARAMETERS}"
+                )
+        plan = plan_for(params)
+        raw = _nearest_params(plan)
+        raw_grads = _pull_back(plan, raw, updates)
+        steps, state = wrapped.update(raw_grads, state, raw, **extra_args)
+        return _model_updates(plan, raw, steps), state
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _checked_start(plan: Plan) -> dict[str, Array]:
+    recipe = plan.build._recipe
+    for path in recipe.origins:
+        if not is_inexact_array(plan.arrays[path]):
+            raise ValueError(
+                f"optimizer: {shown(path)} is tied, but no update can be added to an "
+                f"array of {plan.arrays[path].dtype}. End tie= with {{{path!r}: None}}."
+            )
+    params = checked_start(plan)
+    checked = [params[key] for path, key in recipe.keys.items() if key != path]
+    if has_tracers(checked):
+        # A state seldom depends on the values, so jit would drop their check.
+        jax.debug.callback(lambda _: None, [u.sum() for u in checked])
+    return params
+
+
+# The exponential of this is near the end of what float32 holds.
+_FAR = 80.0
+
+
+def _nearest_params(plan: Plan) -> dict[str, Array]:
+    """The `params` of the model as it is now. They are finite even on a bound."""
+    recipe, params = plan.build._recipe, {}
+    for path, key in recipe.keys.items():
+        x = free_entries(plan.arrays[path], recipe.masks.get(path), path)
+        if (value_map := plan.build._maps.get(path)) is None:
+            params[key] = x
+        elif value_map.bounds is not None:
+            params[key] = value_map.inverse(clip_inside(x, value_map.bounds))
+        elif value_map.transform is not None:
+            u = value_map.inverse(x)
+            params[key] = jnp.nan_to_num(u, posinf=_FAR, neginf=-_FAR)
+        else:
+            params[key] = value_map.inverse(x)
+    return params
+
+
+def _pull_back(plan: Plan, params: dict[str, Array], grads: PyTree) -> dict[str, Array]:
+    """The gradients for `params`, from those for the model."""
+    build, recipe = plan.build, plan.build._recipe
+    grad_at = {x.path: x.value for x in parts(grads, opens=never) if x.is_array}
+    moving = [*recipe.keys, *recipe.origins]
+
+    def natural(params: dict[str, Array]) -> list[Array]:
+        values = build._with_ties(build._untied(params), checks_values=False)
+        return [values[path] for path in moving]
+
+    values, pull_back = jax.vjp(natural, params)
+    cotangents = []
+    for path, x in zip(moving, values, strict=True):
+        if path not in grad_at:
+            raise ValueError(
+                f"optimizer: {shown(path)} is trained, but has no gradient. Pass the "
+                "gradients of the model that you pass. If select= names a fixed field, "
+                "take them with eqx.filter_grad, since jarp.filter_grad skips it."
+            )
+        if grad_at[path].shape != x.shape:
+            raise ValueError(
+                f"optimizer: the gradient of {shown(path)} has the shape "
+                f"{grad_at[path].shape}, but the value has {x.shape}. Average the "
+                "gradients of a batch, or map update over the models of an ensemble."
+            )
+        cotangents.append(jnp.asarray(grad_at[path], x.dtype))
+    return pull_back(cotangents)[0]
+
+
+def _model_updates(plan: Plan, params: Mapping[str, Array], steps: PyTree) -> PyTree:
+    """What to add to the model, so that it becomes `build(params + steps)`."""
+    build, recipe = plan.build, plan.build._recipe
+    updates = {path: _no_change(x) for path, x in build._fixed.items()}
+    for path, key in recipe.keys.items():
+        mask = recipe.masks.get(path)
+        x = free_entries(plan.arrays[path], mask, path)
+        update = _free_update(x, params[key], steps[key], build._maps.get(path))
+        updates[path] = update if mask is None else mask.put(update, updates[path])
+    if recipe.ties:
+        updates |= _tied_updates(plan, updates)
+    arrays = [updates[path] for path in recipe.arrays]
+    nothing = [None] * len(recipe.model.metadata)
+    return recipe.model.unflatten(recipe.model.roles.interleave((*arrays, *nothing)))
+
+
+def _no_change(x: Any) -> Any:
+    """An update that keeps every bit. `optax.apply_updates` cannot add a `None`."""
+    if isinstance(x, jax.Ref) or not is_numeric(x.dtype):
+        return None
+    zeros = jnp.zeros_like(x) if isinstance(x, jax.Array) else np.zeros_like(x)
+    return -zeros if is_inexact_array(x) else zeros  # adding 0.0 would change a -0.0
+
+
+def _free_update(x: Array, u: Array, step: Array, value_map: ValueMap | None) -> Array:
+    if value_map is None:
+        return step.astype(x.dtype)
+    moved = u + step.astype(u.dtype)
+    # The way there and back may round, so a value without a step is left alone.
+    stays = moved == u if value_map.transform is None else (moved == u).all()
+    must_return = value_map.bounds is not None and is_outside(x, value_map.bounds)
+    update = _difference(value_map(moved).astype(x.dtype), x, must_return)
+    return jnp.where(stays & jnp.logical_not(must_return), _no_change(x), update)
+
+
+def _tied_updates(plan: Plan, updates: Mapping[str, Array]) -> dict[str, Array]:
+    build, recipe = plan.build, plan.build._recipe
+    now = {
+        p: free_entries(plan.arrays[p], None, p)
+        for p in [*recipe.keys, *recipe.origins]
+    }
+    moved = {path: now[path] + updates[path] for path in recipe.keys}
+    targets, tied = build._with_ties(build._fixed | moved), {}
+    for path, origin in recipe.origins.items():
+        update = _difference(targets[path], now[path])
+        if origin != path and origin in now and now[origin].dtype == update.dtype:
+            # The very same update keeps a copy equal to its origin, bit for bit.
+            shared = tied[origin] if origin in tied else updates[origin]
+            update = jnp.where(now[path] == now[origin], shared, update)
+        tied[path] = update
+    return tied
+
+
+def _difference(target: Array, x: Array, must_arrive: Array | bool = False) -> Array:
+    """`target - x`, rounded so that adding it to `x` does not pass the target.
+
+    The target may lie right next to a bound. Where `x` itself is outside its bounds, it
+    `must_arrive`, and the rounding goes the other way.
+    """
+    difference = target - x
+    if is_complex(x.dtype):
+        return difference
+    # Floats within a factor of two of each other subtract without rounding.
+    is_exact = jnp.abs(difference) <= jnp.minimum(jnp.abs(x), jnp.abs(target))
+    toward = jnp.where(must_arrive, 2 * difference, 0)
+    return jnp.where(is_exact, difference, jnp.nextafter(difference, toward))

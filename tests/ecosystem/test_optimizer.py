@@ -1,0 +1,270 @@
+"""`optimizer`, against the same optimiser on `parameters`."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import models
+import numpy as np
+import optax
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jax.sharding import AxisType, NamedSharding
+from numpyro.distributions import biject_to, constraints
+from support import assert_same, counted, primitives
+
+import jarp_eqx as jarp
+
+# Other libraries use names that JAX has deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+ADAMW = optax.adamw(0.05, weight_decay=0.1)
+
+
+class Model(jarp.Module):
+    decays: list[models.Decay]
+    shares: jax.Array = jarp.array(transform=biject_to(constraints.simplex))
+    k: jax.Array = jarp.array()
+    copy: jax.Array = jarp.array()
+    z: jax.Array = jarp.array(default=1 + 2j)
+    table: jax.Array = jarp.array(trainable=False, default=[1 / 3, -0.0])
+    count: jax.Array = jarp.array(default=7)
+
+
+MODEL = Model(
+    [models.Decay(2, 0.5, 1), models.Decay(2, 0.25)],
+    [0.2, 0.3, 0.5],
+    k=[0.0, 2.0, 3.0],
+    copy=[0.0, 2.0, 3.0],
+)
+OPTIONS = {
+    "exclude": ["k[1]", "copy[1]"],
+    "bounds": {"k": ([-np.inf, 0, 0], None)},
+    "scale": {("k", "z"): 3},
+    "tie": {
+        "*.1.amplitude": "decays.0.amplitude",
+        "*.1.fraction": lambda m: m.decays[0].fraction / 2,
+        "copy": "k",
+    },
+}
+
+
+def loss(m):
+    curves = sum(((d(jnp.arange(3.0)) - 0.3) ** 2).sum() for d in m.decays)
+    rest = ((m.k - 1) * m.copy + m.table.sum()) @ m.shares + (
+        m.z * (1 + 1j)
+    ).real ** 2 / 9
+    return curves + rest
+
+
+def trained(
+    model, optim, steps, loss=loss, grad=eqx.filter_grad, apply=eqx.apply_updates
+):
+    @eqx.filter_jit
+    def step(model, state):
+        arrays = eqx.filter(model, eqx.is_array)
+        updates, state = optim.update(grad(loss)(model), state, arrays)
+        return apply(model, updates), state
+
+    state = optim.init(eqx.filter(model, eqx.is_array))
+    for _ in range(steps):
+        model, state = step(model, state)
+    return model, state
+
+
+def bits(x):
+    return np.asarray(x).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("inner", "grad", "apply"),
+    [
+        (ADAMW, eqx.filter_grad, eqx.apply_updates),
+        (optax.sgd(0.01, 0.9), jarp.filter_grad, optax.apply_updates),
+        (
+            optax.chain(optax.clip_by_global_norm(0.1), optax.sgd(0.1)),
+            lambda f: jax.grad(f, allow_int=True),
+            optax.apply_updates,
+        ),
+    ],
+)
+def test_it_takes_the_path_of_the_optimiser_on_parameters(inner, grad, apply):
+    params, build = jarp.parameters(MODEL, **OPTIONS)
+    expected, their_state = trained(params, inner, 30, lambda p: loss(build(p)))
+    model, state = trained(
+        MODEL, jarp.optimizer(inner, **OPTIONS), 30, loss, grad, apply
+    )
+    assert loss(model) < loss(MODEL) - 1
+    assert_same(model, build(expected), rtol=1e-4)
+    assert_same(state, their_state, rtol=1e-3)
+    for fixed in (lambda m: m.table, lambda m: m.k[1], lambda m: m.decays[0].offset):
+        assert bits(fixed(model)) == bits(fixed(MODEL))
+    assert bits(model.copy) == bits(model.k)
+
+
+def test_it_takes_a_whole_model_with_functions_and_keys_also_without_jit():
+    model = {
+        "net": eqx.nn.MLP(2, 1, 3, 1, key=jax.random.key(0)),
+        "key": jax.random.key(1),
+    }
+    grads = eqx.filter_grad(lambda m: m["net"](jnp.ones(2))[0])(model)
+    optim, weights = jarp.optimizer(ADAMW), eqx.filter(model, eqx.is_inexact_array)
+    updates, _ = optim.update(grads, optim.init(model), model)
+    assert_same(updates, ADAMW.update(grads, ADAMW.init(weights), weights)[0])
+
+
+BOUNDS = [0, 0.1, -np.inf, 100, -1], [1, np.inf, -3, 104, 2]
+
+
+@jax.jit
+def pushed(x, steps):
+    """Take these steps in the unconstrained values, whatever the slope there."""
+    inner = optax.stateless(lambda grads, params: {"x.raw": steps})
+    optim = jarp.optimizer(inner, bounds={"x": BOUNDS})
+    updates, _ = optim.update({"x": x}, inner.init(None), {"x": x})
+    return eqx.apply_updates({"x": x}, updates)["x"], updates["x"]
+
+
+SIZES = st.floats(-40, 40, width=32) | st.floats(width=32, allow_nan=False)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@given(st.lists(SIZES, min_size=1, max_size=8))
+def test_bounds_hold_after_any_step(dtype, sizes):
+    x = jnp.array([0.3, 700, -9, 101, 0], dtype)
+    lower, upper = np.array(BOUNDS).astype(x.dtype).astype(float)
+    for size in sizes:
+        fused, update = pushed(x, jnp.full(5, size))
+        for result in (fused, x + update):
+            assert result.dtype == dtype
+            assert ((lower < np.float64(result)) & (np.float64(result) < upper)).all()
+        x = fused
+
+
+def test_a_value_on_or_outside_its_bound_gives_no_nan():
+    lower, upper = np.float32(BOUNDS)
+    for x in ([0, 0.1, -3, 100, 2], [-5, -5, 7, 0, 2.5]):
+        for size in (-1.0, 0.0, 1.0):
+            result, _ = pushed(jnp.array(x), jnp.full(5, size))
+            assert ((lower <= result) & (result <= upper)).all()
+    edge = eqx.tree_at(lambda m: m.shares, MODEL, jnp.array([1.0, 0, 0]))
+    optim = jarp.optimizer(ADAMW, transform={"k": biject_to(constraints.positive)})
+    state = optim.init(jarp.replace(MODEL, k=[1.0, 1, 1]))
+    result = optim.update(eqx.filter_grad(loss)(edge), state, edge)
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(result))
+
+
+def test_the_next_step_starts_from_an_edited_model():
+    optim = jarp.optimizer(optax.sgd(0.1))
+    model, state = trained(models.Decay(), optim, 3, lambda d: d.amplitude)
+    model = jarp.replace(model, amplitude=5.0, offset=2.0)
+    updates, _ = optim.update(jax.grad(lambda d: d.amplitude)(model), state, model)
+    expected = models.Decay(5 * np.exp(-0.5), 0.5, 2)
+    assert_same(eqx.apply_updates(model, updates), expected, rtol=1e-6)
+
+
+def test_a_tie_holds_from_the_first_update_on():
+    model = {"a": jnp.array([1.0, 1e-3]), "b": jnp.array([-7.3, 5])}
+    optim = jarp.optimizer(ADAMW, tie={"b": "a"})
+    first, _ = trained(model, optim, 1, lambda m: m["b"] @ m["a"])
+    assert_same(first["b"], first["a"], rtol=1e-6)
+
+
+def test_groups_and_masks_go_by_path_and_a_still_group_keeps_its_bits():
+    groups = {"still": optax.set_to_zero(), "rest": ADAMW}
+    labels = lambda p: jarp.tree.label(p, {"**": "rest", ("shares", "decays"): "still"})  # noqa: E731
+    model, state = trained(MODEL, jarp.optimizer(optax.partition(groups, labels)), 5)
+    assert_same((model.shares, model.decays), (MODEL.shares, MODEL.decays))
+    assert (model.k != MODEL.k).all()
+    assert sum(x.size for x in jax.tree.leaves(state)) == 1 + 2 * (3 + 3 + 1)
+
+
+def test_an_ensemble_with_donation_and_one_trace():
+    members = [models.Decay(a, 0.5, offset=a) for a in (1.0, 2.0, 3.0)]
+    optim, cost = jarp.optimizer(ADAMW), lambda d: d(1.0) ** 2
+
+    @counted
+    def step(model, state):
+        updates, state = optim.update(jax.grad(cost)(model), state, model)
+        return eqx.apply_updates(model, updates), state
+
+    run = jax.jit(jax.vmap(step), donate_argnums=(0, 1))
+    batch = jarp.tree.stack(members)
+    state = jax.vmap(optim.init)(batch)
+    for _ in range(5):
+        batch, state = run(batch, state)
+    alone = [trained(member, optim, 5, cost)[0] for member in members]
+    assert_same(batch, jarp.tree.stack(alone), rtol=1e-6)
+    assert len(step.calls) == 1
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_shardings_are_kept(axis_type):
+    mesh = jax.make_mesh((8,), ("i",), (axis_type,), devices=jax.devices("cpu"))
+    columns = NamedSharding(mesh, jax.P(None, "i"))
+    plain = dict.fromkeys(["w", "bounded", "fixed", "tied", "part"], jnp.ones((2, 8)))
+    options = {"exclude": ["fixed", "part[0,3]"], "tie": {"tied": "bounded"}}
+    optim = jarp.optimizer(ADAMW, bounds={"bounded": (0, 2)}, **options)
+    cost = lambda m: sum((x**2).sum() for x in m.values())  # noqa: E731
+    expected, _ = trained(plain, optim, 2, cost)
+    with jax.set_mesh(mesh):
+        model, _ = trained(jax.device_put(plain, columns), optim, 2, cost)
+    assert_same(model, expected, rtol=1e-6)
+    assert all(x.sharding.is_equivalent_to(columns, 2) for x in model.values())
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda f: f, jax.jit, lambda f: lambda m: jax.vmap(f)(jarp.tree.stack([m]))],
+)
+@pytest.mark.parametrize("inner", [ADAMW, optax.sgd(0.1)])
+def test_init_refuses_a_bad_start(wrap, inner):
+    with pytest.raises(
+        (ValueError, RuntimeError), match=r"amplitude is .*not strictly"
+    ):
+        wrap(jarp.optimizer(inner).init)(models.Decay(0.0))
+
+
+def test_only_a_tie_that_needs_checking_adds_a_host_callback():
+    def has_callback(tie):
+        optim = jarp.optimizer(ADAMW, **OPTIONS | {"tie": tie})
+        names = primitives(optim.update, MODEL, optim.init(MODEL), MODEL)
+        return any("callback" in name for name in names)
+
+    assert has_callback(OPTIONS["tie"])
+    assert not has_callback(OPTIONS["tie"] | {"*.1.fraction": None})
+
+
+def test_extra_arguments_and_hyperparameters_reach_the_inner_optimiser():
+    plateau = optax.contrib.reduce_on_plateau(factor=0.5, patience=1)
+    inner = optax.chain(optax.inject_hyperparams(optax.sgd)(1.0), plateau)
+    optim, model = jarp.optimizer(inner), {"w": jnp.ones(())}
+    state = optim.init(model)
+    state[0].hyperparams["learning_rate"] = jnp.float32(4)
+    for expected in (-4, -2, -1):
+        updates, state = optim.update(model, state, model, value=1.0)
+        assert updates["w"] == expected
+
+
+def test_mistakes():
+    model, optim = models.Decay(), jarp.optimizer(ADAMW, select=["**", "offset"])
+    state = optim.init(model)
+    with pytest.raises(
+        ValueError, match=r"needs the model.*update\(grads, state, model"
+    ):
+        optim.update(model, state)
+    with pytest.raises(ValueError, match="offset is trained, but has no gradient"):
+        optim.update(jarp.filter_grad(lambda d: d(1.0))(model), state, model)
+    with pytest.raises(ValueError, match=r"gradient of amplitude has the shape \(2,\)"):
+        optim.update(jarp.tree.stack([model] * 2), state, model)
+    with pytest.raises(ValueError, match=r"value_fn=.*jarp\.parameters"):
+        optim.update(model, state, model, value_fn=lambda d: d(1.0))
+    with pytest.raises(ValueError, match=r"line search.*jarp\.parameters"):
+        jarp.optimizer(optax.lbfgs()).init(model)
+    with pytest.raises(TypeError, match=r"such as optax\.adam\(1e-3\); got a function"):
+        jarp.optimizer(optax.adam)
+    with pytest.raises(ValueError, match="Give masks and labels as functions"):
+        jarp.optimizer(optax.adamw(0.1, mask=jarp.tree.mask(MODEL))).init(MODEL)
+    counts = {"a": jnp.array(1), "b": jnp.array(1), "w": jnp.ones(())}
+    with pytest.raises(ValueError, match="b is tied, but no update"):
+        jarp.optimizer(ADAMW, tie={"b": "a"}).init(counts)
