@@ -38,6 +38,9 @@ PROGRAMS = {
     "fori": lambda m, w, n, x: m.fori_loop(
         1, n, w(lambda i, c: (c[0] + i, 2 * c[1])), (0, x)
     ),
+    "fori with float bounds": lambda m, w, n, x: m.fori_loop(
+        0.0, 2.5, w(lambda i, c: c * x), x
+    ),
     "fori unrolled": lambda m, w, n, x: m.fori_loop(
         0, 3, w(lambda i, c: c * x), x, unroll=2
     ),

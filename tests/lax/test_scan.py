@@ -90,12 +90,13 @@ def test_outputs_that_cannot_be_stacked():
         lax.map(jnp.zeros, jnp.arange(2))
 
 
-def test_a_float_in_an_output_module_is_stacked_unless_it_equals_the_carrys(wrap):
-    def rates(rate):
-        step = wrap(lambda carry, _: (carry, eqx.nn.Dropout(rate)))
-        return lax.scan(step, eqx.nn.Dropout(0.5), length=2)[1].p
+def test_a_layer_from_xs_keeps_its_numbers(wrap):
+    def halve(layer):
+        weight, dropout = layer
+        return weight / 2, dropout
 
-    assert_same([rates(0.5), rates(0.25)], [0.5, jnp.full(2, 0.25)])
+    result = lax.map(wrap(halve), (X, eqx.nn.Dropout(0.25)))
+    assert_same(result, (X / 2, eqx.nn.Dropout(0.25)))
 
 
 def test_a_cycle_is_refused_and_leaves_jax_usable():
@@ -119,7 +120,7 @@ def test_a_cycle_is_refused_and_leaves_jax_usable():
             lambda d, w: lax.map(w(lambda x: d), x, batch_size=2),
             lambda d, w: lax.cond(True, w(lambda: d), w(lambda: 0)),
             lambda d, w: lax.cond(False, w(lambda: 0), w(lambda: d)),
-            lambda d, w: lax.switch(0, [w(lambda d: 0)], d),
+            lambda d, w: lax.switch(0, [w(lambda d: 0)] * 2, d),
             lambda d, w: lax.fori_loop(0, 1, w(lambda i, c: d), 0),
             lambda d, w: lax.while_loop(lambda c: True, w(lambda c: d), 0),
             lambda d, w: jarp.fallback_jit(w(lambda: d))(),

@@ -11,9 +11,15 @@ import pytest
 
 import jarp_eqx as jarp
 from jarp_eqx import lax
+from jarp_eqx._transforms import _fallback
 
 MLP = eqx.nn.MLP(2, 2, 2, 1, key=jax.random.key(0))
 STACK = eqx.filter_vmap(lambda: MLP, axis_size=2)()
+
+
+@pytest.fixture(autouse=True)
+def forget_call_sites():
+    _fallback._warned.clear()
 
 
 def branch(model):
@@ -58,9 +64,7 @@ def test_the_error_names_the_function_and_the_path(fn, call):
     line = inspect.getsourcelines(fn)[1]
     assert f"the function {fn.__name__} at {__file__}:{line}" in message
     assert "the argument model.layers.1.bias" in message
-    frames = traceback.extract_tb(caught.tb)
-    assert sum("src/jarp_eqx" in frame.filename for frame in frames) <= 3
-    assert fn.__name__ in [frame.name for frame in frames]
+    assert traceback.extract_tb(caught.tb)[-1].name == fn.__name__
 
 
 def test_a_module_calls_itself_self():
@@ -112,3 +116,81 @@ def test_other_causes_of_tracing_get_no_such_warning(caplog):
         f(jax.ShapeDtypeStruct((i,), "f4"), i)
         f(None, str(i))
     assert not caplog.records
+
+
+class Client(eqx.Module):
+    token: object = eqx.field(repr=False)
+    headers: dict = jarp.static(repr=False, default_factory=dict)
+
+
+@pytest.mark.parametrize(
+    "client",
+    [
+        lambda secret: Client(secret),
+        lambda secret: Client([secret]),
+        lambda secret: Client({secret: "a"}),
+        lambda secret: Client(None, {secret: secret}),
+    ],
+)
+def test_no_log_warning_or_error_shows_a_hidden_field(client, caplog):
+    first, second = client("secret-1"), client("secret-2")
+    f = jarp.filter_jit(lambda client: 0)
+    with jarp.options(explain_retrace=True):
+        f(first), f(second)
+    with pytest.raises(TypeError) as compiled:
+        f.lower(first).compile()(second)
+    with pytest.warns(jarp.FallbackWarning) as warned:  # noqa: PT031
+        lax.cond(True, lambda: first, lambda: second)
+        lax.fori_loop(0, 1, lambda i, client: second, first)
+    with pytest.raises(TypeError) as stacked:
+        lax.map(lambda i: [first, second][i], jnp.arange(2))
+    texts = [caplog.text, compiled.value, stacked.value, *(w.message for w in warned)]
+    for text in map(str, texts):
+        assert "in a hidden field" in text
+        assert "secret" not in text
+
+
+def test_a_hidden_number_or_unhashable_value_is_not_shown(caplog):
+    f = jarp.filter_jit(lambda client: 0)
+    for pin in range(987650, 987660):
+        f(Client(pin))
+    assert "98765" not in caplog.text
+    with pytest.raises(TypeError, match=r"client\.token is neither") as caught:
+        f(Client({"secret": {"secret"}}))
+    assert "secret" not in str(caught.value)
+
+
+class Report(eqx.Module):
+    text: object = jarp.static()
+
+
+TEXTS = {
+    "leaf": lambda x: f"loss {x}",
+    "key": lambda x: {f"loss {x}": None},
+    "static field": lambda x: Report([f"loss {x}"]),
+}
+
+
+@pytest.mark.parametrize("text", TEXTS.values(), ids=TEXTS)
+class TestTracerInText:
+    @pytest.mark.parametrize(
+        "call",
+        [
+            lambda f, x: jarp.fallback_jit(f)(x),
+            lambda f, x: lax.cond(True, f, f, x),
+            lambda f, x: lax.scan(lambda c, x: (c, f(x)), 0, x[None])[1],
+            lambda f, x: lax.map(f, x[None]),
+        ],
+    )
+    def test_falls_back_or_raises_under_an_outer_jit(self, text, call):
+        with pytest.warns(jarp.FallbackWarning, match="formatted into a string"):
+            assert call(text, jnp.ones(())) == text(1.0)
+        with pytest.raises(TypeError, match="formatted into a string"):
+            jax.jit(lambda x: call(text, x) and 0)(1.0)
+
+    @pytest.mark.parametrize(
+        "transform", [jarp.filter_jit, jarp.filtered(jax.jit), jarp.filtered(jax.vmap)]
+    )
+    def test_is_an_error_where_nothing_falls_back(self, text, transform):
+        with pytest.raises(TypeError, match="formatted into a string"):
+            transform(text)(jnp.ones(1))

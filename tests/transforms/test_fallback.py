@@ -45,7 +45,7 @@ def sum_items():
 def test_one_short_warning_at_the_users_line():
     with pytest.warns(jarp.FallbackWarning) as caught:
         results = [sum_items() for _ in range(3)]
-    assert_same(results, [(3, 15)] * 3)
+    assert_same(results, [(jnp.int32(3), jnp.int32(15))] * 3)
     (warning,) = caught
     line = inspect.getsourcelines(sum_items)[1] + 1
     assert (warning.filename, warning.lineno) == (__file__, line)
@@ -219,7 +219,8 @@ class TestSilently:
         start = {"total": [0], "seen": set(), "array": np.zeros(1)}
         result = lax.fori_loop(0, 3, body, start)
         assert_same(start, {"total": [0], "seen": set(), "array": np.zeros(1)})
-        assert_same(result, {"total": [15], "seen": {"x"}, "array": jnp.full(1, 3.0)})
+        expected = {"total": [jnp.int32(15)], "seen": {"x"}, "array": jnp.full(1, 3.0)}
+        assert_same(result, expected)
 
     @pytest.mark.parametrize("transform", [jax.jit, jax.vmap])
     def test_python_cannot_help_under_an_outer_trace(self, transform):

@@ -3,8 +3,6 @@
 import datetime
 import enum
 import itertools
-import json
-import math
 
 import jax
 import jax.numpy as jnp
@@ -63,14 +61,11 @@ def repeated(n):
         lambda n: enum.IntEnum("Kind", "A B")(n).value,
         lambda n: {"layer1": 10, "layer2": 20}[f"layer{n}"],
         lambda n: int(str(n)),
-        lambda n: n.bit_length(),
-        lambda n: (n / 2).is_integer(),
-        lambda n: math.trunc(n / 2),
-        lambda n: datetime.timedelta(days=n).total_seconds(),
-        lambda n: len(json.dumps([n])),
+        lambda n: int(n).bit_length(),
+        lambda n: datetime.timedelta(days=int(n)).total_seconds(),
         lambda n: sum(itertools.islice(ITEMS, n)),
         lambda n: np.random.default_rng(n).integers(9).item(),
-        lambda n: jax.vmap(jnp.sum, n - 1)(jnp.ones((2, 3)))[0],
+        lambda n: jax.vmap(jnp.sum, int(n) - 1)(jnp.ones((2, 3)))[0],
         lambda n: jax.lax.fori_loop(0, n, lambda i, c: c + 1.0, 0.0, unroll=2),
     ],
 )

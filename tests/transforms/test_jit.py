@@ -2,7 +2,6 @@ import collections
 import concurrent.futures
 import dataclasses
 import functools
-import inspect
 import logging
 import pickle
 import warnings
@@ -74,18 +73,33 @@ def test_numpy_changed_in_place():
     ]
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        jarp.filter_jit(jnp.sum),
+        jarp.fallback_jit(jnp.sum),
+        lambda buffer: jarp.cond(True, jnp.sum, jnp.sum, buffer),
+    ],
+)
+def test_a_numpy_buffer_that_is_refilled_under_an_outer_jit(call, dtype):
+    @jax.jit
+    def totals():
+        buffer, results = np.zeros(2, dtype), []
+        for value in (1, 2, 3):
+            buffer[:] = value
+            results.append(call(buffer))
+        return jnp.stack(results)
+
+    assert totals().tolist() == [2, 4, 6]
+
+
 def test_agrees_with_equinox_on_mixed_trees():
     def f(model, x, *rest, mode, **extra):
         return {"y": model(x), "model": model, "more": (rest, mode, extra, None, 1.5)}
 
     args, kwargs = (MLP, np.ones(2, "f4"), 1, X), {"mode": "a", "z": jax.random.key(0)}
     assert_same(jarp.filter_jit(f)(*args, **kwargs), eqx.filter_jit(f)(*args, **kwargs))
-
-
-def test_it_traces_through_equinox():
-    frames = []
-    jarp.filter_jit(lambda: frames.extend(f.filename for f in inspect.stack(0)))()
-    assert any("equinox" in name for name in frames)
 
 
 def test_one_trace_for_all_spellings_array_kinds_and_wrappers():
@@ -252,12 +266,6 @@ def test_caches_die_with_the_function(call):
 @jarp.filter_jit
 def apply_and_return(fn):
     return fn(), fn
-
-
-def test_without_the_private_attribute_it_still_works(monkeypatch):
-    monkeypatch.setattr(_jit, "jit_inside", lambda _: None)
-    monkeypatch.setattr(_jit, "_on_clear", None)
-    assert jarp.filter_jit(lambda x: x + 1)(X).tolist() == [2, 2]
 
 
 def test_the_cache_is_bounded(monkeypatch):

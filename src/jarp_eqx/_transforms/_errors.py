@@ -2,21 +2,25 @@
 
 import functools
 import inspect
+import re
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
-from jax.extend.core import Jaxpr
-from jaxtyping import Array
 
-from jarp_eqx._core._metadata import Box
-from jarp_eqx._core._paths import leaf_parts, never, parts
+from jarp_eqx._core._arrays import PyTreeDef
+from jarp_eqx._core._metadata import Box, has_parts, named_parts
+from jarp_eqx._core._paths import Part, never, parts
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _T = TypeVar("_T")
 
+Call = tuple[Callable[..., Any], tuple[object, ...], dict[str, object]]
+
+# Makes a jit inside another trace leave no equation of its own.
+INLINE: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
 
 _POSITIONAL = (
     inspect.Parameter.POSITIONAL_ONLY,
@@ -90,18 +94,26 @@ def by_name(
     return dict(zip(positional_names(fn, len(args)), args, strict=True)) | kwargs
 
 
-def leaves_by_path(
-    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> list[tuple[str, object]]:
+def shown_path(listed: Sequence[Part], part: Part) -> str:
+    """The path of a part, but no further than a `repr=False` field that holds it."""
+    while part.is_hidden and listed[part.parent].is_hidden:
+        part = listed[part.parent]
+    return part.path
+
+
+def call_leaves(call: Call) -> Iterator[tuple[str, Part]]:
     """The leaves of a call in JAX's order, each with a path like `model.bias`."""
+    fn, args, kwargs = call
     names = ["self", *positional_names(fn, len(args)), *sorted(kwargs)]
     values = [fn, *args, *map(kwargs.get, sorted(kwargs))]
-    # A bound method of a module holds that module, which its code calls `self`.
-    return [
-        (part.path.replace(".__self__", ""), part.value)
-        for name, value in zip(names, values, strict=True)
-        for part in leaf_parts(parts(value, name, opens=never))
-    ]
+    for name, value in zip(names, values, strict=True):
+        listed = parts(value, name, opens=never)
+        for part in listed:
+            if part.is_leaf:
+                # JAX needs a name of its own for each array.
+                path = part.path if part.is_array else shown_path(listed, part)
+                # A bound method holds its module, which the code calls `self`.
+                yield path.replace(".__self__", ""), part
 
 
 class _PathParameter(inspect.Parameter):
@@ -132,44 +144,64 @@ def posing_as(
     return named(posing, name_of(fn))
 
 
-def call_with_callbacks(
-    call: Callable[..., _T], callbacks: Sequence[Callable[..., object]]
-) -> _T:
-    """Run `call(*callbacks)`, and raise a callback's error after its trace has ended.
+def trace_as(
+    fn: Callable[..., object],
+    run: Callable[..., _T],
+    names: Iterable[str],
+    arrays: Sequence[object],
+) -> tuple[Callable[..., _T], jax.stages.Traced]:
+    """Trace `run(*arrays)` apart from the enclosing trace, posing as the user's `fn`.
 
     JAX never frees a trace that ends in an exception, nor the arrays that it captured,
-    and falling back makes such traces routine. `call` may refuse what a callback
-    returns in place of raising.
+    and falling back makes such traces routine. So an error waits until this trace has
+    ended, and the enclosing traces have captured nothing yet when it reaches them.
+
+    Returns:
+        A function of the same arrays that copies the trace into the enclosing one, and
+            the trace itself.
     """
     errors: list[Exception] = []
 
-    def finishing(callback: Callable[..., object]) -> Callable[..., object]:
-        @functools.wraps(callback)
-        def run(*args: object) -> object:
-            try:
-                if not errors:
-                    return callback(*args)
-            except Exception as error:
-                errors.append(error)
-            return Box(object())
+    def finishing(*tracers: object) -> _T | None:
+        try:
+            return run(*tracers)
+        except Exception as error:
+            errors.append(error)
+            return None
 
-        return run
-
-    try:
-        result = call(*map(finishing, callbacks))
-        if not errors:
-            return result
-    except Exception:
-        if not errors:
-            raise
-    raise errors.pop()
+    inlined: Any = jax.jit(posing_as(fn, finishing, names), inline=INLINE)
+    traced = inlined.trace(*arrays)
+    if errors:
+        raise errors.pop()
+    return inlined, traced
 
 
-def trace_apart(
-    fn: Callable[..., tuple[list[Array], _T]], arrays: Sequence[object]
-) -> tuple[Jaxpr, _T]:
-    """Trace `fn`, which gives arrays and a leafless rest, to a jaxpr and the rest."""
-    closed, (_, rest) = call_with_callbacks(
-        lambda fn: jax.make_jaxpr(fn, return_shape=True)(*arrays), [fn]
-    )
-    return closed, rest
+class TracerInText(TypeError):
+    """A function returned a string that shows a tracer in place of its value."""
+
+
+# Such as `JitTracer(~float32[])`, or `Traced<int32[3]>` in older versions of JAX.
+_TRACER_TEXT = re.compile(r"Trace(r[(<]|d<).*\w\[.*\]")
+
+
+def refuse_tracer_text(metadata: Iterable[object], treedef: PyTreeDef) -> None:
+    """Look through the metadata that a traced function made, and its nodes' data."""
+    pending = list(metadata)
+    treedef.walk(lambda _, data: pending.append(data), id, range(treedef.num_leaves))
+    while pending:
+        value = pending.pop()
+        if isinstance(value, Box):
+            pending.append(value.value)
+        elif isinstance(value, str):
+            if _TRACER_TEXT.search(value):
+                raise TracerInText(
+                    "A traced value was formatted into a string of the result, which "
+                    "would show a tracer. Return the value itself and format it "
+                    "afterwards, or use jax.debug.print."
+                )
+        elif isinstance(value, dict):
+            pending += [*value, *value.values()]
+        elif isinstance(value, tuple | list | set | frozenset):
+            pending += value
+        elif has_parts(type(value)):
+            pending += named_parts(value).values()

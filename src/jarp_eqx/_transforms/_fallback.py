@@ -1,12 +1,13 @@
 """The one policy for running in Python what JAX cannot trace."""
 
+import dataclasses
 import re
 import sys
 import threading
 import types
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any, TypeVar
 
 import jax
@@ -19,8 +20,8 @@ from jarp_eqx._core._arrays import flatten, to_host_array
 from jarp_eqx._core._metadata import detach
 from jarp_eqx._internals import hide_our_frames, user_frame
 from jarp_eqx._options import option
-from jarp_eqx._transforms._errors import name_of
-from jarp_eqx._transforms._program import Program, note_fallback
+from jarp_eqx._transforms._errors import TracerInText, name_of, refuse_tracer_text
+from jarp_eqx._transforms._program import Program, forbids_fallback
 
 _T = TypeVar("_T")
 
@@ -37,17 +38,21 @@ class MetadataChanged(TypeError):
     """Metadata differs between branches or iterations, so no one program fits."""
 
 
-# JAX and Python report these with their plain error types. The first match counts.
-_PLAIN_ERRORS = {
+# JAX and Python report these with their plain error types, so only the words tell.
+_ARRAY_WOULD_DO = {
     "a slice bound is traced": r"[Ss]lice (indices|entries) must \w+ static|islice\(\)",
     "a shape is traced": r"(Shapes must be|expected a sequence of int).*Trace[rd]",
-    "a dict key or set item is traced": r"unhashable type: '\w*Tracer'|^KeyE.*Tracer",
-    "a static argument is traced": r"(hashable static|__hash__|in_axes must).*Tracer",
-    "a repeat count is traced": r"for \*=?:(?=.*Tracer').*'(list|tuple|str)'",
     "a formatted value is traced": r"(format string|invalid literal|string to).*Tracer",
+    "a name holds a traced value": r"^KeyError.*Tracer",
+    "a bound of an unrolled loop is traced": r"loop bounds are statically known",
+}
+# For these, a concrete JAX array may fail too, where a NumPy scalar does not.
+NEEDS_SCALAR = {
+    "a dict key or set item is traced": r"unhashable type: '\w*Tracer'",
+    "a static argument is traced": r"(hashable static|__hash__).*Tracer",
+    "a repeat count is traced": r"for \*=?:(?=.*Tracer').*'(list|tuple|str)'",
     "an enum's value is traced": r"Tracer\S* is not a valid",
     "a seed is traced": r"SeedSequence expects.*Tracer",
-    "a bound of an unrolled loop is traced": r"loop bounds are statically known",
     # Python names the type that it refuses. A number would do no better as a function,
     # or with an operand that arrays refuse; and `Tracer(...)` is a mere quotation.
     "a traced value is used as a Python number": (
@@ -66,16 +71,18 @@ _JAX_ERRORS = {
 def _reason(error: BaseException) -> str | None:
     if isinstance(error, jax.errors.UnexpectedTracerError | jax.errors.KeyReuseError):
         return None
+    if isinstance(error, TracerInText):
+        return "a traced value is formatted into a string"
     if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
         reason = _JAX_ERRORS.get(type(error), "a concrete value is needed")
         return f"{reason} ({type(error).__name__})"
     if isinstance(error, AttributeError) and isinstance(error.obj, jax.core.Tracer):
         with jax.core.eval_context():
-            concrete = 0, 0.0, jnp.zeros(())
-        if any(error.name in dir(value) for value in concrete):
+            concrete = jnp.zeros(())
+        if error.name in dir(concrete):
             return f"a traced value has no .{error.name}"
     elif type(error) in (TypeError, IndexError, KeyError, ValueError):
-        for reason, pattern in _PLAIN_ERRORS.items():
+        for reason, pattern in (_ARRAY_WOULD_DO | NEEDS_SCALAR).items():
             if re.search(pattern, f"{type(error).__name__}: {error}", re.DOTALL):
                 return reason
     return None
@@ -146,23 +153,23 @@ def _final_error(name: str, from_jax: Exception, from_python: Exception) -> Exce
 
 
 @jax.tree_util.register_static
-class _Failure:
-    """Why tracing failed for some shapes and dtypes, if it did."""
+@dataclasses.dataclass(eq=False)
+class Failure:
+    """What tracing a program ran into, for arrays of some shapes and dtypes.
+
+    Attributes:
+        cause: Why the call ran in Python, if it did.
+        held: The numbers in modules that a loop could not trace, by leaf position.
+    """
 
     cause: str | None = None
+    held: Set[int] = frozenset()
 
 
-def _failure(program: Program, arrays: Sequence[object]) -> _Failure:
-    """Kept in JAX's cache of traces, so that it is forgotten when a trace would be."""
-    program.failures = program.failures or jax.jit(lambda *_: _Failure())
-    return program.failures.eval_shape(*arrays)
-
-
-def _report(fn: Callable[..., Any], cause: str, result: _T) -> _T:
-    note_fallback()
-    if option("fallback") == "warn":
-        _warn(name_of(fn), cause)
-    return result
+def failure_of(program: Program, arrays: Sequence[object]) -> Failure:
+    """The record lies in JAX's cache of traces, and is forgotten when a trace is."""
+    program.failures = program.failures or jax.jit(lambda *_: Failure())
+    return program.failures.trace(*arrays).out_info
 
 
 def with_fallback(
@@ -170,41 +177,40 @@ def with_fallback(
     program: Program,
     arrays: Sequence[object],
     in_jax: Callable[[], _T],
-    in_python: Callable[[], _T],
+    in_python: Callable[[str], _T],
 ) -> _T:
-    """Return `in_jax()`, or `in_python()` if tracing lacks a concrete value.
+    """Return `in_jax()`, or `in_python(cause)` if tracing lacks a concrete value.
 
     Messages name `fn`. A failure is remembered in `program`, for arrays like these.
     """
     from_jax = from_python = None
+    cause = failure_of(program, arrays).cause if program.failures else None
     try:
-        if program.failures and option("fallback") != "raise":
-            failure = _failure(program, arrays)
-            if cause := failure.cause:
-                try:
-                    result = in_python()
-                except Exception as error:  # the memory may be stale, so ask JAX
-                    from_python, failure.cause = error, None
-                else:
-                    return _report(fn, cause, result)
+        if cause is not None:
+            try:
+                result = _checked(in_python(cause))
+            except Exception as error:  # the memory may be stale, so ask JAX
+                from_python, failure_of(program, arrays).cause = error, None
+            else:
+                return _report(fn, cause, result)
         earlier = sys.exception()
         try:
             return in_jax()
         except Exception as error:
             if (cause := cause_of(error, earlier)) is None:
                 raise
-            if option("fallback") == "raise":
+            if forbids_fallback():
                 note = f"{name_of(fn)} did not run in Python: fallback='raise'."
                 _add_note(error, note)
                 raise
             from_jax = error
         if from_python is None:
             try:
-                result = in_python()
+                result = _checked(in_python(cause))
             except Exception as error:
                 from_python = error
             else:
-                _failure(program, arrays).cause = cause
+                failure_of(program, arrays).cause = cause
                 return _report(fn, cause, result)
         raise _final_error(name_of(fn), from_jax, from_python)
     except Exception as error:
@@ -215,16 +221,28 @@ def with_fallback(
         del from_jax, from_python
 
 
+def _checked(result: _T) -> _T:
+    refuse_tracer_text(*flatten(result))  # Python too gets an outer transform's tracers
+    return result
+
+
+def _report(fn: Callable[..., Any], cause: str, result: _T) -> _T:
+    if option("fallback") == "warn":
+        _warn(name_of(fn), cause)
+    return result
+
+
+def as_jax_leaf(leaf: object) -> object:
+    """A JAX array for a NumPy one, and a copy of metadata that could be changed."""
+    if not isinstance(leaf, np.ndarray | np.generic):
+        return detach(leaf)
+    if leaf.dtype == jax.dtypes.float0:  # JAX, too, leaves these with NumPy
+        return leaf
+    with jax.core.eval_context():  # it stays concrete under an outer jit
+        return jnp.asarray(to_host_array(leaf, "a NumPy operand"))
+
+
 def as_seen_by_jax(tree: PyTree) -> PyTree:
     """Copy a tree for the Python path: fresh containers, and JAX arrays for NumPy's."""
-
-    def convert(leaf: object) -> object:
-        if not isinstance(leaf, np.ndarray | np.generic):
-            return detach(leaf)
-        if leaf.dtype == jax.dtypes.float0:  # JAX, too, leaves these with NumPy
-            return leaf
-        with jax.core.eval_context():  # it stays concrete under an outer jit
-            return jnp.asarray(to_host_array(leaf, "a NumPy operand"))
-
     leaves, treedef = flatten(tree)
-    return treedef.unflatten(map(convert, leaves))
+    return treedef.unflatten(map(as_jax_leaf, leaves))

@@ -22,8 +22,13 @@ from jarp_eqx._core._skeleton import (
     split_leaves,
 )
 from jarp_eqx._text import short
-from jarp_eqx._transforms._errors import name_of, named, signature_parameters
-from jarp_eqx._transforms._program import bound_methods, find_program
+from jarp_eqx._transforms._errors import (
+    name_of,
+    named,
+    refuse_tracer_text,
+    signature_parameters,
+)
+from jarp_eqx._transforms._program import find_program
 
 _ARRAY = object()  # marks where an argument has an array
 
@@ -126,9 +131,9 @@ class _Transformed:
                 return _Hidden((positions[id(leaf)], None))
             return _Hidden((None, detach(leaf))) if _is_metadata(leaf) else leaf
 
-        return jax.tree.map(
-            hide, fn(*[given.pop(i) for i in range(len(args))], **given)
-        )
+        result = fn(*[given.pop(i) for i in range(len(args))], **given)
+        refuse_tracer_text(*flatten(result))
+        return jax.tree.map(hide, result)
 
 
 def _take(leaves: Iterator[object], treedef: PyTreeDef) -> list[object]:
@@ -179,11 +184,13 @@ def filtered(
             traced = [not _is_metadata(leaf) for leaf in leaves]
             _, skeleton = split_leaves(leaves, treedef, also=traced)
             names = [*range(len(args)), *sorted(kwargs)]
+            # As in JAX, each `obj.method` is a new function: `obj` may have changed.
+            only_for: list[object] = [fn] if type(fn) is types.MethodType else []
             transformed = find_program(
                 skeleton,
                 filtered,
                 lambda: _Transformed(setup, skeleton, names),
-                only_for=[*bound_methods([fn]), *([current] if arrays else [])],
+                only_for=[*only_for, current] if arrays else only_for,
             ).compiled
             transformed.use(skeleton)
             return jax.tree.map(

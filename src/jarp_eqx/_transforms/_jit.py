@@ -1,14 +1,14 @@
 """`filter_jit` and `fallback_jit`.
 
-Equinox traces a call, and a warm call takes a shortcut past it.
+A call is split into arrays and metadata, which picks a `Program`. A guard does both
+steps at once for a call like a recent one. The program holds an `EquinoxJit`.
 """
 
 import contextlib
 import dataclasses
-import functools
 import pkgutil
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import (
     Any,
     Concatenate,
@@ -22,177 +22,34 @@ from typing import (
 
 import equinox as eqx
 import jax
-import jax.extend.core
 from jaxtyping import Array, PyTree
 
-from jarp_eqx._core._contexts import equations
 from jarp_eqx._core._guard import guard_for
 from jarp_eqx._core._metadata import Box, is_hashable
 from jarp_eqx._core._skeleton import Skeleton, roles_of, split
-from jarp_eqx._internals import (
-    calls_the_host,
-    hide_our_frames,
-    ignoring,
-    is_compiling,
-    jit_inside,
-)
+from jarp_eqx._internals import hide_our_frames
 from jarp_eqx._text import short
+from jarp_eqx._transforms._equinox_jit import Arrange, EquinoxJit
 from jarp_eqx._transforms._errors import (
+    Call,
     by_position,
-    call_with_callbacks,
+    call_leaves,
     keyword_slots,
-    leaves_by_path,
     name_of,
-    named,
-    posing_as,
-    trace_apart,
 )
 from jarp_eqx._transforms._fallback import as_seen_by_jax, with_fallback
 from jarp_eqx._transforms._program import (
-    Call,
-    Output,
     Program,
     find_program,
-    in_progress,
+    forbids_fallback,
     own_copies,
-    programs,
-    rebuild_call,
-    run_call,
 )
-from jarp_eqx._transforms._retrace import (
-    Outline,
-    changes,
-    last_traces,
-    note_trace,
-    outline,
-)
+from jarp_eqx._transforms._retrace import Outline, changes, outline
 
-_T = TypeVar("_T")
 _P = ParamSpec("_P")
 _Q = ParamSpec("_Q")
 _R = TypeVar("_R")
 _R_co = TypeVar("_R_co", covariant=True)
-
-
-# Makes a jit inside another trace leave no equation of its own.
-_INLINE: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
-
-
-def _trace_call(arrays: Sequence[Array]) -> Output:
-    """Trace the user's function so that JAX's errors name it and its arguments."""
-    call = rebuild_call(arrays)
-    note_trace(call)
-    if not is_compiling():
-        return run_call(*arrays)
-    paths = [path for path, leaf in leaves_by_path(*call) if eqx.is_array(leaf)]
-
-    def trace(run: Callable[..., Output]) -> Callable[..., Output]:
-        jitted = jax.jit(run, inline=_INLINE)
-        jitted.trace(*arrays)  # if that fails, the outer trace has captured nothing
-        return jitted
-
-    return call_with_callbacks(trace, [posing_as(call[0], run_call, paths)])(*arrays)
-
-
-class _NeedsEquinox(Exception):
-    """The program calls the host, whose errors only Equinox's own call reports."""
-
-
-# From the flat arrays of a call to the arguments of a jit.
-_Arrange = Callable[[Sequence[Array]], Sequence[object]]
-
-
-class EquinoxJit:
-    """`eqx.filter_jit` of the call in progress, as a function of its flat arrays.
-
-    Equinox does the tracing. A plain `jax.jit` around it, the shortcut, spares a warm
-    call Equinox's binding and partitioning.
-    """
-
-    def __init__(self, call: Call, options: Mapping[str, Any]) -> None:
-        fn, args, _ = call
-        # Donation treats the first argument apart, and `fn` as one of the rest.
-        start = len(split(fn)[0])
-        stop = start + len(split(args[:1])[0])
-
-        def regroup(arrays: Sequence[_T]) -> tuple[tuple[_T, ...], tuple[_T, ...]]:
-            return tuple(arrays[start:stop]), (*arrays[:start], *arrays[stop:])
-
-        def trace(first: tuple[Array, ...], rest: tuple[Array, ...]) -> Output:
-            return _trace_call((*rest[:start], *first, *rest[start:]))
-
-        donate = options.get("donate", "none")
-        others = {name: value for name, value in options.items() if name != "donate"}
-        # To keep quiet, Equinox would use `catch_warnings`, which threads cannot share.
-        self._is_quiet, loud = donate.startswith("all"), donate.replace("all", "warn")
-        jitted: Any = eqx.filter_jit(named(trace, name_of(fn)), donate=loud, **others)
-        self.jitted, self.regroup = jitted, regroup
-        # Options count only on an outermost jit, and JAX refuses some on any other.
-        inner: Any = eqx.filter_jit(trace) if others else jitted
-        first, rest = regroup(range(len(split(call)[0])))
-        donated = first * (donate in ("all", "warn")) + rest * (donate != "none")
-        flat = _refusing_callbacks(lambda *arrays: inner(*regroup(arrays)))
-        settings: dict[str, Any] = {"inline": _INLINE, "donate_argnums": donated}
-        self._shortcut: Any = jax.jit(named(flat, name_of(fn)), **settings | others)
-        # JAX and Equinox keep each other's cache entries alive until this is called.
-        for wrapper in (jitted, inner):
-            if clear := getattr(jit_inside(wrapper), "clear_cache", None):
-                weakref.finalize(self, clear).atexit = False
-        _follow_equinox_clear_caches()
-
-    def __call__(self, *arrays: Array) -> Output:
-        if not self._is_quiet:
-            return self._run(arrays)
-        with ignoring(UserWarning, "Some donated buffers were not"):
-            return self._run(arrays)
-
-    def _run(self, arrays: Sequence[Array]) -> Output:
-        if shortcut := self._shortcut:
-            try:
-                return shortcut(*arrays)
-            except _NeedsEquinox:
-                self._shortcut = None
-        return self.jitted(*self.regroup(arrays))
-
-    def lower(self, *arrays: Array) -> tuple[Any, _Arrange]:
-        """Lower what a call would run, so that the two share one compilation."""
-        if shortcut := self._shortcut:
-            try:
-                return shortcut.lower(*arrays), tuple
-            except _NeedsEquinox:
-                self._shortcut = None
-        return self.jitted.lower(*self.regroup(arrays)), self.regroup
-
-
-def _refusing_callbacks(call: Callable[..., Output]) -> Callable[..., Output]:
-    def flat(*arrays: Array) -> Output:
-        if not is_compiling():
-            return call(*arrays)
-        closed, result = trace_apart(call, arrays)
-        if any(calls_the_host(equation.primitive) for equation in equations(closed)):
-            raise _NeedsEquinox
-        return jax.extend.core.jaxpr_as_fun(closed)(*arrays), result
-
-    return flat
-
-
-_on_clear: "weakref.finalize[[], object] | None" = None
-
-
-def _follow_equinox_clear_caches() -> None:
-    """Drop our programs when `eqx.clear_caches` drops its jit of a function of ours."""
-    global _on_clear
-    if not (_on_clear and _on_clear.alive) and (
-        jit := jit_inside(eqx.filter_jit(_forget_all))
-    ):
-        _on_clear = weakref.finalize(jit, _forget_all)
-        _on_clear.atexit = False
-
-
-def _forget_all() -> None:
-    programs.clear()
-    last_traces.clear()
-
 
 MakeCall = Callable[[tuple[object, ...], dict[str, object]], Call]
 
@@ -202,10 +59,9 @@ class _Stage:
     """A stage of JAX's or Equinox's, and what a later call is checked against."""
 
     _stage: Any
-    _arrange: _Arrange
+    _arrange: Arrange
     _make_call: MakeCall
-    _key: Hashable
-    _metadata: object  # the key holds while these live
+    _skeleton: Skeleton
     _outline: Outline
 
 
@@ -219,10 +75,10 @@ class Compiled(_Stage):
     def __call__(self, /, *args: object, **kwargs: object) -> PyTree:
         call = self._make_call(args, kwargs)
         arrays, skeleton = split(call)
-        if skeleton.key() != self._key:
-            found = changes(self._outline, outline(call)) or ["other metadata"]
+        if skeleton != self._skeleton:
+            differences = changes(self._outline, outline(call)) or ["other metadata"]
             raise TypeError(
-                f"This function was compiled for other arguments: {found[0]}. "
+                f"This function was compiled for other arguments: {differences[0]}. "
                 "Lower and compile it again."
             )
         results, result = self._stage(*self._arrange(own_copies(arrays)))
@@ -244,19 +100,6 @@ class Lowered(_Stage):
     ) -> Compiled:
         stage = self._stage.compile(compiler_options)
         return Compiled(**vars(self) | {"_stage": stage})
-
-
-def lower(program: Program, call: Call, make_call: MakeCall) -> Lowered:
-    arrays, skeleton = split(call)
-    jit: EquinoxJit = program.compiled
-    token = in_progress.set((program, skeleton.metadata))
-    try:
-        stage, arrange = jit.lower(*arrays)
-    finally:
-        in_progress.reset(token)
-    return Lowered(
-        stage, arrange, make_call, skeleton.key(), skeleton.metadata, outline(call)
-    )
 
 
 _MAX_RECENT = 8
@@ -298,33 +141,41 @@ class FilterJit(eqx.Module):
         return self.fn
 
     def __call__(self, /, *args: object, **kwargs: object) -> PyTree:
-        program, arrays, metadata, has_numpy = self._prepare(args, kwargs)
+        program, arrays, metadata = self._prepare(args, kwargs)
         try:
-            return program.run(arrays, metadata, has_numpy)
+            results, result = program.compiled(arrays, metadata)
         except Exception as error:
             hide_our_frames(error)
             raise
+        return result.fill(results, metadata)
 
     def _prepare(
         self, args: tuple[object, ...], kwargs: dict[str, object]
-    ) -> tuple[Program, Sequence[Array], Sequence[object], bool]:
+    ) -> tuple[Program, Sequence[Array], Sequence[object]]:
         """Split a call and find its program: by a guard if one fits, or by its key."""
         call = self._as_call(args, kwargs) if kwargs else (self.fn, args, kwargs)
         recent = getattr(self, "_recent", ())  # unflatten sets only the fields
         for reference in recent:
             program = reference()
-            if program and (guard := program.guard) and (found := guard(call)):
-                roles = roles_of(tuple(map(type, found[0])))
-                if not (roles.has_metadata or (program.shared and program.is_stale())):
-                    return program, found[0], found[1], roles.has_numpy
+            if program and (guard := program.guard) and (leaves := guard(call)):
+                arrays, metadata = leaves
+                roles = roles_of(tuple(map(type, arrays)))
+                if (
+                    roles.has_metadata  # where the first call had an array
+                    or program.forbids_fallback != forbids_fallback()
+                    or (program.shared and program.is_stale())
+                ):
+                    continue
+                if roles.has_numpy:
+                    arrays = own_copies(arrays)
+                return program, arrays, metadata
         arrays, skeleton = split(call)
         program = self._find(call, skeleton)
-        if not program.has_fallback:
-            program.guard = program.guard or guard_for(call)
-            others = [r for r in recent if r() and r() is not program]
-            latest = weakref.ref(program), *others[: _MAX_RECENT - 1]
-            object.__setattr__(self, "_recent", latest)
-        return program, arrays, skeleton.metadata, skeleton.roles.has_numpy
+        program.guard = program.guard or guard_for(call)
+        others = [r for r in recent if r() and r() is not program]
+        latest = weakref.ref(program), *others[: _MAX_RECENT - 1]
+        object.__setattr__(self, "_recent", latest)
+        return program, own_copies(arrays), skeleton.metadata
 
     def _as_call(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Call:
         return self.fn, by_position(self._slots, args, kwargs), kwargs
@@ -333,13 +184,18 @@ class FilterJit(eqx.Module):
         def build() -> EquinoxJit:
             if not all(map(is_hashable, skeleton.metadata)):
                 raise _unhashable(call)
-            return EquinoxJit(call, self._options.value if self._options else {})
+            options = self._options.value if self._options else {}
+            return EquinoxJit(call, skeleton, options)
 
         return find_program(skeleton, (FilterJit, self._options), build)
 
     def lower(self, /, *args: object, **kwargs: object) -> Lowered:
         call = self._as_call(args, kwargs)
-        return lower(self._find(call, split(call)[1]), call, self._as_call)
+        arrays, skeleton = split(call)
+        jit: EquinoxJit = self._find(call, skeleton).compiled
+        stage, arrange = jit.lower(arrays, skeleton.metadata)
+        hash(skeleton)  # takes its key now, before the metadata can change
+        return Lowered(stage, arrange, self._as_call, skeleton, outline(call))
 
     def __get__(
         self, instance: object, owner: type | None = None
@@ -353,14 +209,12 @@ class FilterJit(eqx.Module):
     def __reduce__(self) -> str | tuple[Callable[..., object], tuple[object, ...]]:
         with contextlib.suppress(AttributeError, ImportError, ValueError):
             name = f"{self.__module__}:{self.__qualname__}"
-            found = pkgutil.resolve_name(name)
-            if getattr(found, "fn", None) is self.fn:
-                # The decorator took over the function's name, and this may be a copy.
-                return (
-                    self.__qualname__
-                    if found is self
-                    else (pkgutil.resolve_name, (name,))
-                )
+            original = pkgutil.resolve_name(name)
+            # A decorator has taken over the function's name, so store that name.
+            if original is self:
+                return self.__qualname__
+            if getattr(original, "fn", None) is self.fn:  # this is a copy of it
+                return pkgutil.resolve_name, (name,)
         options = self._options and self._options.value
         return _wrap, (type(self), self.fn, options)
 
@@ -369,26 +223,30 @@ class FallbackJit(FilterJit):
     """What `fallback_jit` returns."""
 
     def __call__(self, /, *args: object, **kwargs: object) -> PyTree:
-        program, arrays, metadata, has_numpy = self._prepare(args, dict(kwargs))
+        program, arrays, metadata = self._prepare(args, dict(kwargs))
 
-        def in_python() -> PyTree:
+        def in_jax() -> PyTree:
+            results, result = program.compiled(arrays, metadata)
+            return result.fill(results, metadata)
+
+        def in_python(cause: str) -> PyTree:
             fn, own_args, own_kwargs = as_seen_by_jax((self.fn, args, kwargs))
             return as_seen_by_jax(fn(*own_args, **own_kwargs))
 
-        in_jax = functools.partial(program.run, arrays, metadata, has_numpy)
         return with_fallback(self.fn, program, arrays, in_jax, in_python)
 
 
 def _unhashable(call: Call) -> TypeError:
-    path, leaf = next(
-        (path, leaf)
-        for path, leaf in leaves_by_path(*call)
-        if not eqx.is_array(leaf) and not is_hashable(leaf)
+    path, part = next(
+        (path, part)
+        for path, part in call_leaves(call)
+        if not eqx.is_array(part.value) and not is_hashable(part.value)
     )
+    value = "" if part.is_hidden else f": {short(part.value)}"
     return TypeError(
-        f"{name_of(call[0])}() argument {path} is neither an array nor hashable: "
-        f"{short(leaf)} ({type(leaf).__name__}). Pass a hashable value, such as a "
-        "tuple, frozenset or frozen dataclass, or hold it in a static() field."
+        f"{name_of(call[0])}() argument {path} is neither an array nor hashable{value} "
+        f"({type(part.value).__name__}). Pass a hashable value, such as a tuple, "
+        "frozenset or frozen dataclass, or hold it in a static() field."
     )
 
 
@@ -404,7 +262,7 @@ def _wrap(
         eqx.filter_jit(name_of, **options)  # refuses a bad option now, not at the call
     wrapper = cls(fn, keyword_slots(fn), Box(options) if options else None)
     wrapper = eqx.module_update_wrapper(wrapper)
-    vars(wrapper)["fn"] = fn  # that made a copy, which would miss later assignments
+    vars(wrapper)["fn"] = fn  # Equinox stored a copy, which would miss assignments
     return wrapper
 
 
@@ -424,10 +282,14 @@ def filter_jit(
 ) -> Any:
     """Compile a function, tracing its arrays and holding everything else static.
 
-    This is a drop-in for `equinox.filter_jit`, and traces through it. It tells
-    `1` from `1.0` and `0.0` from `-0.0`, frees its programs when the function
-    dies, and has less overhead on warm calls. Like `jax.jit`, it returns before the
-    result is ready.
+    Use it wherever you would use `equinox.filter_jit`, through which it traces. It
+    differs in four ways:
+
+    - A warm call has less overhead.
+    - Metadata of another type is other metadata: `1`, `1.0` and `True` each get a
+      trace of their own, as do `0.0` and `-0.0`.
+    - The compiled programs are freed when the function is.
+    - Like `jax.jit`, it returns before the result is ready.
 
     Args:
         fun: A function, method or callable module. Leave it out to get a decorator.
@@ -460,9 +322,9 @@ def fallback_jit(
 ) -> Any:
     """Compile a function if JAX can trace it, and run it in Python if not.
 
-    The arguments are those of [`filter_jit`][jarp_eqx.filter_jit]. Only the want of
-    a concrete value leads to Python, with a
-    [`FallbackWarning`][jarp_eqx.FallbackWarning]; other errors propagate.
+    It falls back only if tracing needs a concrete value, as `if x > 0` does, and then
+    issues a [`FallbackWarning`][jarp_eqx.FallbackWarning]. Any other error is raised.
+    The arguments are those of [`filter_jit`][jarp_eqx.filter_jit].
 
     Examples:
         >>> @jarp.fallback_jit

@@ -9,12 +9,11 @@ from collections.abc import Hashable
 
 from jarp_eqx._core._arrays import abstract, is_shaped
 from jarp_eqx._core._metadata import detach, fingerprint, same
-from jarp_eqx._core._paths import parts
+from jarp_eqx._core._paths import Part, parts
 from jarp_eqx._core._skeleton import anchors
 from jarp_eqx._options import option
 from jarp_eqx._text import short
-from jarp_eqx._transforms._errors import by_name, name_of, underlying
-from jarp_eqx._transforms._program import Call
+from jarp_eqx._transforms._errors import Call, by_name, name_of, shown_path, underlying
 from jarp_eqx.tree._describe import diff
 
 _logger = logging.getLogger("jarp_eqx")
@@ -43,21 +42,35 @@ class _NameOnly:
 _names_only: weakref.WeakKeyDictionary[object, _NameOnly] = weakref.WeakKeyDictionary()
 
 
+@dataclasses.dataclass(frozen=True)
+class Hidden:
+    """Stands for all that a `repr=False` field holds, as a hidden field of its own."""
+
+    digest: int = dataclasses.field(repr=False)
+
+
 def outline(call: Call) -> Outline:
     """Record what a trace depends on, and keep no array or function of the call."""
     fn, args, kwargs = call
-    found: Outline = {}
+    by_path: Outline = {}
     for name, argument in {"<function>": fn, **by_name(fn, args, kwargs)}.items():
-        for part in parts(argument, name, as_written=True):
-            value = part.value
-            if part.is_node:
-                value = type(value)
-            elif is_shaped(value):
-                value = abstract(value)
-            elif watched := anchors(value):
-                value = _names_only.setdefault(watched[-1], _NameOnly(value))
-            found[part.path] = detach(value)
-    return found
+        listed = parts(argument, name, as_written=True)
+        for part in listed:
+            path, value = shown_path(listed, part), _outlined(part)
+            if part.is_hidden:
+                value = Hidden(hash((by_path.get(path), part.path, fingerprint(value))))
+            by_path[path] = value
+    return by_path
+
+
+def _outlined(part: Part) -> object:
+    if part.is_node:
+        return type(part.value)
+    if is_shaped(part.value):
+        return abstract(part.value)
+    if watched := anchors(part.value):
+        return _names_only.setdefault(watched[-1], _NameOnly(part.value))
+    return detach(part.value)
 
 
 def changes(before: Outline, after: Outline) -> list[str]:

@@ -3,89 +3,20 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
 from jarp_eqx._core._arrays import MAX_FUSED, stack_arrays
-from jarp_eqx._transforms._errors import call_with_callbacks
-from jarp_eqx._transforms._fallback import as_seen_by_jax
-from jarp_eqx.lax._boundary import (
-    Boundary,
-    Expect,
-    TracedLeaves,
-    as_callback,
-    dispatch,
-    is_number,
-    refuse,
-    require,
-    until_stable,
-)
+from jarp_eqx.lax._checks import Expect, refuse, require
+from jarp_eqx.lax._dispatch import dispatch
+from jarp_eqx.lax._python import PythonCall
+from jarp_eqx.lax._tracing import Callback, Role
 
 _T = TypeVar("_T")
 
-
 _UNSET: Any = object()
-
-_Branches = Sequence[Callable[..., PyTree]]
-_Inputs = tuple[Any, tuple[PyTree, ...]]  # the predicate or index, and the operands
-
-
-def _trace_branches(
-    branch_in_jax: Callable[..., TracedLeaves],
-    branches: _Branches,
-    operands: tuple[PyTree, ...],
-) -> PyTree:
-    inputs = list(map(Boundary, operands))
-
-    def attempt(promoted: set[int]) -> PyTree:
-        first: list[Boundary] = []  # the first branch traced decides the result's form
-
-        def lift(branch: Callable[..., PyTree]) -> Callable[..., TracedLeaves]:
-            def lifted(*operands: TracedLeaves) -> TracedLeaves:
-                result = branch(*map(Boundary.fill, inputs, operands))
-                if not first:
-                    first.append(Boundary(result, promoted))
-                return first[0].cross(result, "branches")
-
-            return as_callback(branch, lifted, len(inputs))
-
-        traced = list(map(Boundary.take, inputs, operands))
-        result = call_with_callbacks(
-            lambda *fns: branch_in_jax(fns, traced), list(map(lift, branches))
-        )
-        return first[0].fill(result)
-
-    return until_stable(attempt)
-
-
-def _cond(branches: _Branches, inputs: _Inputs) -> PyTree:
-    pred, operands = inputs
-    return _trace_branches(
-        lambda fns, xs: jax.lax.cond(pred, *fns, *xs), branches, operands
-    )
-
-
-def _cond_in_python(branches: _Branches, inputs: _Inputs) -> PyTree:
-    pred, operands = inputs
-    return as_seen_by_jax(branches[0 if pred else 1](*operands))
-
-
-def _switch(branches: _Branches, inputs: _Inputs) -> PyTree:
-    index, operands = inputs
-    return _trace_branches(
-        lambda fns, xs: jax.lax.switch(index, fns, *xs), branches, operands
-    )
-
-
-def _switch_in_python(branches: _Branches, inputs: _Inputs) -> PyTree:
-    index, operands = inputs
-    last = len(branches) - 1
-    branch = branches[last and min(max(int(index), 0), last)]
-    return as_seen_by_jax(branch(*operands))
 
 
 def _operands(positional: tuple[PyTree, ...], operand: PyTree) -> tuple[PyTree, ...]:
@@ -94,10 +25,6 @@ def _operands(positional: tuple[PyTree, ...], operand: PyTree) -> tuple[PyTree, 
     if positional:
         raise TypeError("Pass operands by position or as `operand=`, not both ways.")
     return (operand,)
-
-
-def _call_with(position: int, fn: Callable[[PyTree], _T], *operands: PyTree) -> _T:
-    return fn(operands[position])
 
 
 def cond(
@@ -114,31 +41,24 @@ def cond(
         >>> jarp.lax.cond(True, lambda s: s | {"x": -s["x"]}, lambda s: s, state)
         {'unit': 'm', 'x': Array(-4., dtype=float32, weak_type=True)}
     """
-    # JAX's older form has each function after an operand of its own.
-    if (
-        is_older := not callable(true_fun)
-        and len(operands) == 2
-        and callable(operands[1])
-    ):
-        require("cond() true_fun", false_fun, Expect.FUNCTION)
-        true_fun, false_fun, operands = (
-            eqx.Partial(_call_with, 0, false_fun),
-            eqx.Partial(_call_with, 1, operands[1]),
-            (true_fun, operands[0]),
+    if not callable(true_fun) and len(operands) == 2 and callable(operands[1]):
+        # JAX's older form has each function after an operand of its own.
+        true_x, if_true, false_x, if_false = true_fun, false_fun, *operands
+        require("cond() true_fun", if_true, Expect.FUNCTION)
+        return cond(
+            pred, lambda x, _: if_true(x), lambda _, x: if_false(x), true_x, false_x
         )
     require("cond() pred", pred, Expect.REAL)
     require("cond() true_fun", true_fun, Expect.FUNCTION)
     require("cond() false_fun", false_fun, Expect.FUNCTION)
-    if is_number(pred) or isinstance(pred, np.ndarray | np.generic):
-        pred = pred != 0  # in 32 bits, a tiny or a huge one could be zero
-    inputs = pred, _operands(operands, operand)
+    if type(pred) is int:  # it may not fit 32 bits
+        pred = pred != 0
     return dispatch(
         cond,
-        _cond,
-        _cond_in_python,
-        (true_fun, false_fun),
-        inputs,
-        jax_traces_anew=is_older,
+        [Callback(true_fun, Role.BRANCH), Callback(false_fun, Role.BRANCH)],
+        _operands(operands, operand),
+        lambda fns, packed: jax.lax.cond(pred, *fns, *packed),
+        lambda fns, call: call.convert(fns[0 if pred else 1](*call.start)),
     )
 
 
@@ -160,10 +80,20 @@ def switch(
         raise refuse("switch() branches", branches, "a non-empty list of functions")
     for position, branch in enumerate(listed):
         require(f"switch() branches.{position}", branch, Expect.FUNCTION)
-    inputs = index, _operands(operands, operand)
     if len(listed) == 1:  # JAX just calls it
-        return _switch_in_python(listed, as_seen_by_jax(inputs))
-    return dispatch(switch, _switch, _switch_in_python, listed, inputs)
+        return listed[0](*_operands(operands, operand))
+
+    def in_python(fns: Sequence[Callable[..., _T]], call: PythonCall) -> _T:
+        position: Any = index
+        return call.convert(fns[min(max(int(position), 0), len(fns) - 1)](*call.start))
+
+    return dispatch(
+        switch,
+        [Callback(branch, Role.BRANCH) for branch in listed],
+        _operands(operands, operand),
+        lambda fns, packed: jax.lax.switch(index, fns, *packed),
+        in_python,
+    )
 
 
 @jax.jit

@@ -1,0 +1,124 @@
+"""Which leaves `jax.lax` gets to trace.
+
+It gets all that it would trace by itself: arrays and Python numbers. The exceptions are
+numbers in modules, which stay metadata if they lie in `xs` or if they are `held`.
+"""
+
+from collections.abc import Iterator, Sequence, Set
+from itertools import compress
+
+import equinox as eqx
+import jax
+from jax.extend.core import Jaxpr, jaxprs_in_params, primitives
+from jaxtyping import PyTree
+
+from jarp_eqx._core._arrays import NUMBERS, PyTreeDef, flatten
+from jarp_eqx._core._skeleton import TRACED_TYPES, split_leaves
+
+
+def is_number(leaf: object) -> bool:
+    """Whether this is a Python number, or the symbolic length that stands for one."""
+    if isinstance(leaf, TRACED_TYPES):  # as `np.float64` is, though it is a float too
+        return False
+    if type(leaf) is int:  # one that is too wide, such as a hash, cannot be traced
+        bits = 8 * jax.dtypes.canonicalize_dtype(int).itemsize
+        return -(2 ** (bits - 1)) <= leaf < 2 ** (bits - 1)
+    return isinstance(leaf, NUMBERS) or jax.export.is_symbolic_dim(leaf)
+
+
+def is_traceable(leaf: object) -> bool:
+    return isinstance(leaf, TRACED_TYPES) or is_number(leaf)
+
+
+def owners(treedef: PyTreeDef, outer: type | None = None) -> Iterator[type | None]:
+    """For each leaf, the class of the innermost module that holds it, if one does."""
+    node = treedef.node_data()
+    if node is None:
+        yield outer
+        return
+    is_module = eqx.Module in node[0].__mro__  # far quicker than `issubclass` on an ABC
+    for child in treedef.children():
+        yield from owners(child, node[0] if is_module else outer)
+
+
+def module_numbers(leaves: Sequence[object], treedef: PyTreeDef) -> dict[int, type]:
+    """The position of each Python number in a module, with that module's class."""
+    positions = [i for i, leaf in enumerate(leaves) if is_number(leaf)]
+    classes = list(owners(treedef)) if positions else []
+    return {i: cls for i in positions if (cls := classes[i])}
+
+
+def forwarded_inputs(jaxpr: Jaxpr, num_inputs: int) -> list[int | None]:
+    """For each output of a program, which of its last inputs it is, if it is one.
+
+    A value counts as untouched when it has only passed through `jit` or `checkpoint`.
+    """
+    inputs = jaxpr.invars[len(jaxpr.invars) - num_inputs :]
+    sources: dict[int, int | None] = {id(var): i for i, var in enumerate(inputs)}
+    for equation in jaxpr.eqns:
+        if equation.primitive in (primitives.jit_p, primitives.remat_p):
+            (inner,) = jaxprs_in_params(equation.params)
+            inner_sources = forwarded_inputs(inner, len(equation.invars))
+            for var, i in zip(equation.outvars, inner_sources, strict=True):
+                if i is not None:
+                    sources[id(var)] = sources.get(id(equation.invars[i]))
+    return [sources.get(id(var)) for var in jaxpr.outvars]
+
+
+class Operands:
+    """The trees that one call gives its callbacks, split for `jax.lax`.
+
+    A loop's carry is the first tree. With `has_xs`, the last tree is mapped over.
+
+    Attributes:
+        held: The positions of the module numbers that are to stay metadata.
+        numbers: The module numbers outside `xs`, as `module_numbers` gives them.
+        is_traced: For each leaf, whether JAX gets it.
+        traced: The leaves that JAX gets.
+        skeleton: All the rest.
+    """
+
+    def __init__(
+        self, trees: tuple[PyTree, ...], has_xs: bool, held: Set[int] = frozenset()
+    ) -> None:
+        self.trees, self.has_xs, self.held = trees, has_xs, held
+        self.leaves, treedef = flatten(trees)
+        self.sizes = [child.num_leaves for child in treedef.children()]
+        self.numbers: dict[int, type] = {}
+        self._classes_in_xs: set[type] = set()
+        self.is_traced = [True] * len(self.leaves)
+        self.traced, self.skeleton = split_leaves(self.leaves, treedef)
+        if not self.skeleton.roles.has_metadata:  # there are only arrays
+            return
+        self.is_traced = list(map(is_traceable, self.leaves))
+        xs_start = len(self.leaves) - (self.sizes[-1] if has_xs else 0)
+        for position, cls in module_numbers(self.leaves, treedef).items():
+            self.is_traced[position] = position < xs_start and position not in held
+            if position < xs_start:
+                self.numbers[position] = cls
+            else:
+                self._classes_in_xs.add(cls)
+        self.traced, self.skeleton = split_leaves(self.leaves, treedef, self.is_traced)
+
+    @property
+    def positions(self) -> list[int]:
+        """The position among all leaves of each traced leaf."""
+        return list(compress(range(len(self.leaves)), self.is_traced))
+
+    @property
+    def jax_would_refuse(self) -> bool:
+        """Whether a leaf is metadata, so that `jax.lax` sets no result to match."""
+        return self.skeleton.roles.has_metadata
+
+    def traced_in_output(self, output: PyTree) -> list[bool]:
+        """For each leaf of a callback's output, whether JAX gets it.
+
+        A layer from `xs` keeps its numbers, as it does in `xs`. Its class tells such a
+        layer, so that no shape depends on a value.
+        """
+        leaves, treedef = flatten(output)
+        numbers = module_numbers(leaves, treedef)
+        return [
+            is_traceable(leaf) and numbers.get(i) not in self._classes_in_xs
+            for i, leaf in enumerate(leaves)
+        ]
