@@ -279,29 +279,31 @@ def test_a_second_base_does_not_lose_its_options(base):
     class Fixed(Base):
         k: Array = jarp.array(default=1.0, trainable=False)
 
-    with pytest.raises(TypeError, match=r"Both\.k would lose the trainable=.*again"):
-
-        class Both(Logged, Fixed):
-            pass
-
     class Freed(Fixed):
         k: Array = jarp.array(default=1.0, trainable=True)
 
     class Quiet(Fixed):
         pass
 
-    with pytest.raises(TypeError, match=r"Other\.k would lose the trainable="):
+    def is_trained(*bases):
+        return jarp.tree.mask(type(base)("Both", bases, {})()).k
 
-        class Other(Quiet, Freed):
-            pass
+    assert is_trained(Logged, Fixed) is is_trained(Fixed, Logged) is False
+    assert is_trained(Quiet, Freed) is True
 
-    class Mended(Logged, Fixed):
+
+def test_a_field_declared_again_without_a_marker_is_still_converted():
+    class Doubled(eqx.Module):
+        k: Array = jarp.array(trainable=False)
+
+        def __post_init__(self):
+            self.k = 2 * self.k
+
+    class Given(Doubled):
         k: Array = 1.0
 
-    class FixedFirst(Fixed, Logged):
-        pass
-
-    assert jarp.tree.mask(Mended()).k is jarp.tree.mask(FixedFirst()).k is False
+    assert_same([Given().k, Given([1, 2]).k], [jnp.float32(2), jnp.array([2, 4])])
+    assert_same(jarp.replace(Given(), k=3.0).k, jnp.float32(3))
 
 
 @pytest.mark.parametrize("kind", [sparse.BCOO, sparse.BCSR])

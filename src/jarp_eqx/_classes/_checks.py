@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from jarp_eqx._classes._conversion import Converter, converters_of
 from jarp_eqx._classes._storage import refuse_arrays
 from jarp_eqx._core._arrays import (
     eager_if_concrete,
@@ -63,7 +64,11 @@ def _is_ours(module: eqx.Module) -> bool:
     return hasattr(type(module), "__jarp_kind__")
 
 
-def _check_new_module(module: eqx.Module) -> None:
+def _check_new_module(module: Any) -> None:
+    for name, converter in converters_of(type(module)).items():
+        stated = module.__dataclass_fields__[name].metadata.get("converter")
+        if not isinstance(stated, Converter):  # an inherited marker, unknown to Equinox
+            vars(module)[name] = converter.give_role(getattr(module, name))
     _check_values(module, module_fields(type(module)))
     if not (_is_ours(module) and checks_are_on()):
         return

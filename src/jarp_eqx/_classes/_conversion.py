@@ -3,8 +3,8 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, cast
 
 import equinox as eqx
 import jax
@@ -23,7 +23,7 @@ from jarp_eqx._core._arrays import (
     to_host_array,
 )
 from jarp_eqx._core._dict_order import flatten_in_order
-from jarp_eqx._core._paths import Declared, below
+from jarp_eqx._core._paths import Declared, below, declared_by
 from jarp_eqx._text import short
 from jarp_eqx._typecheck import ArrayHint
 
@@ -142,18 +142,24 @@ class Converter(Declared):
         )
 
 
+def users_converter(field: dataclasses.Field[Any]) -> Callable[[Any], object] | None:
+    convert = field.metadata.get("converter")
+    return convert.own if isinstance(convert, Converter) else convert
+
+
+def converters_of(cls: type) -> Mapping[str, Converter]:
+    return cast(Mapping[str, Converter], declared_by(cls))
+
+
 def convert_arrays_early(module: Any) -> None:
     """Let `__post_init__` compute with arrays: Equinox converts only after it."""
-    state = vars(module)
-    for field in dataclasses.fields(module):
-        convert = field.metadata.get("converter")
-        if not isinstance(convert, Converter) or field.name not in state:
-            continue
+    state, fields = vars(module), module.__dataclass_fields__
+    for name, converter in converters_of(type(module)).items():
         # A user's converter must run just once, so its field has to wait.
-        if convert.role == "array" and convert.own is None:
-            # `__post_init__` may still replace a value that cannot be converted.
+        if converter.role == "array" and users_converter(fields[name]) is None:
+            # `__post_init__` may still set the field, or replace a value that is wrong.
             with (
-                contextlib.suppress(TypeError, ValueError),
+                contextlib.suppress(KeyError, TypeError, ValueError),
                 jax.ensure_compile_time_eval(),
             ):
-                state[field.name] = convert(state[field.name])
+                state[name] = converter.give_role(state[name])

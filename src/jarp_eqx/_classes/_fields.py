@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypedDict, Unpack
 
 import equinox as eqx
@@ -13,7 +13,7 @@ from jarp_eqx._classes._storage import open_boxes_on_read
 from jarp_eqx._core._bounds import Bounds, BoundsLike, Transform, parse_transform
 from jarp_eqx._core._metadata import detach
 from jarp_eqx._core._paths import Role
-from jarp_eqx._typecheck import annotations_of, array_hint
+from jarp_eqx._typecheck import array_hint
 
 
 class FieldOptions(TypedDict, total=False):
@@ -39,14 +39,6 @@ class DataOptions(FieldOptions, total=False):
     transform: Transform | None
 
 
-_CONSTRAINTS = "trainable", "bounds", "transform"
-_DEFAULTS = "default", "default_factory", "factory"
-
-
-def _without(options: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if name not in names}
-
-
 class Marker(dataclasses.Field):
     """A dataclass field that prepares the class that it is declared in.
 
@@ -54,63 +46,30 @@ class Marker(dataclasses.Field):
     it needs to its class.
 
     Attributes:
-        options: The options as they were written.
-        constraints: Its `trainable`, `bounds` and `transform`, inherited ones included.
+        constraints: Its `trainable`, `bounds` and `transform`, as they were written.
     """
 
-    __slots__ = ("constraints", "options")
+    __slots__ = ("constraints",)
 
-    def __init__(self, role: Role, options: Mapping[str, Any]) -> None:
-        for_equinox = _without(options, (*_CONSTRAINTS, "converter", "factory"))
-        for_equinox["metadata"] = options.get("metadata") or {}
-        if "factory" in options:
-            for_equinox["default_factory"] = options["factory"]
-        elif "default" in options and type(options["default"]).__hash__ is None:
-            # Dataclasses refuse such a default, since instances would share it.
-            default = for_equinox.pop("default")
-            for_equinox["default_factory"] = functools.partial(detach, default)
-        converter = Converter(role, own=options.get("converter"))
-        converter.is_hidden = not options.get("repr", True)
-        plain = eqx.field(converter=converter, static=role == "static", **for_equinox)
+    def __init__(self, plain: Any, constraints: Mapping[str, Any]) -> None:
+        self.constraints = constraints
         for slot in dataclasses.Field.__slots__:  # pyright: ignore[reportAttributeAccessIssue]
             setattr(self, slot, getattr(plain, slot))
-        self.options = options
-        self.constraints = {n: options[n] for n in _CONSTRAINTS if n in options}
-
-    @property
-    def converter(self) -> Converter:
-        return self.metadata["converter"]
 
     def __set_name__(self, owner: type, name: str) -> None:
-        self.converter.subject = f"{owner.__name__}.{name}"
-        self.converter.read_hint = functools.cache(lambda: array_hint(owner, name))
+        converter: Converter = self.metadata["converter"]
+        converter.subject = f"{owner.__name__}.{name}"
+        converter.read_hint = functools.cache(lambda: array_hint(owner, name))
         open_boxes_on_read(owner, before_post_init=convert_arrays_early)
         if self.constraints:
-            _pass_on_constraints(owner)
-        if self.constraints.get("bounds") is not None:
             add_checks(owner)
 
     def __setattr__(self, attribute: str, value: object) -> None:
-        # `dataclasses` names a field once the class exists. That is after
-        # `__init_subclass__` has added what is inherited, and after `__set_name__`,
-        # whose errors Python 3.11 hides behind a `RuntimeError`.
+        # `dataclasses` names a field once the class exists. An error here can name the
+        # field, and unlike one in `__set_name__`, Python 3.11 does not wrap it.
         if attribute == "name" and hasattr(self, "metadata"):  # not while it is made
-            self._parse_constraints()
+            _declare_constraints(self.metadata["converter"], self.constraints)
         super().__setattr__(attribute, value)
-
-    def _parse_constraints(self) -> None:
-        converter, subject = self.converter, self.converter.subject
-        trainable, bounds, transform = map(self.constraints.get, _CONSTRAINTS)
-        if bounds is not None and transform is not None:
-            raise ValueError(
-                f"{subject} has both bounds and a transform. Drop one, or use a "
-                "transform that keeps the bounds."
-            )
-        converter.trainable = trainable is not False
-        if bounds is not None:
-            converter.bounds = Bounds.parse(bounds, subject)
-        if transform is not None:
-            converter.transform = parse_transform(transform, subject)
 
     def __hash__(self) -> int:
         # No class hears of a marker in an annotation. But `Annotated` hashes its
@@ -123,119 +82,48 @@ class Marker(dataclasses.Field):
         return id(self)
 
 
-def _declarations(cls: type, name: str) -> list[dataclasses.Field[Any]]:
-    """Each declaration of a field in the bases of a class, the most derived last."""
-    fields = (
-        vars(base).get("__dataclass_fields__", {}).get(name)
-        for base in reversed(cls.__mro__[1:])
-    )
-    return list(dict.fromkeys(filter(None, fields)))
+def _declare_constraints(converter: Converter, given: Mapping[str, Any]) -> None:
+    bounds, transform = given.get("bounds"), given.get("transform")
+    if bounds is not None and transform is not None:
+        raise ValueError(
+            f"{converter.subject} has both bounds and a transform. Drop one, or use a "
+            "transform that keeps the bounds."
+        )
+    converter.trainable = given.get("trainable", True)
+    if bounds is not None:
+        converter.bounds = Bounds.parse(bounds, converter.subject)
+    if transform is not None:
+        converter.transform = parse_transform(transform, converter.subject)
+    converter.stated = set(given)
+    if "bounds" in given or "transform" in given:  # either replaces both of a base's
+        converter.stated |= {"bounds", "transform"}
 
 
-def _in_force(constraints: Mapping[str, Any]) -> dict[str, Any]:
-    """Without `trainable=True`, `bounds=None` and `transform=None`, which lift one."""
-    return {k: v for k, v in constraints.items() if v is not None and v is not True}
-
-
-def _merged_constraints(fields: Iterable[object]) -> dict[str, Any]:
-    """The constraints that hold after all these declarations of one field."""
-    merged: dict[str, Any] = {}
-    for field in fields:
-        stated = field.options if isinstance(field, Marker) else {}
-        if "bounds" in stated or "transform" in stated:  # either replaces both
-            merged = _without(merged, ("bounds", "transform"))
-        merged |= {name: stated[name] for name in _CONSTRAINTS if name in stated}
-    return _in_force(merged)
-
-
-def _as_marker(given: object, inherited: Marker) -> Marker:
-    """The marker for a field that is declared again with a default or a plain field."""
-    if isinstance(given, dataclasses.Field):
-        names = "default", "default_factory", "init", "repr", "compare", "kw_only"
-        options = {name: getattr(given, name) for name in names}
-        options = {k: v for k, v in options.items() if v is not dataclasses.MISSING}
-        options["converter"] = given.metadata.get("converter")
-        options["metadata"] = _without(given.metadata, ["converter"])
-    elif given is dataclasses.MISSING:
-        options = _without(inherited.options, _CONSTRAINTS)
-    else:
-        options = _without(inherited.options, (*_CONSTRAINTS, *_DEFAULTS))
-        options["default"] = given
-    return Marker(inherited.converter.role, options)
-
-
-def _inherit_constraints(cls: type, name: str) -> None:
-    """Let a field that `cls` declares again keep the constraints that it had."""
-    earlier = _declarations(cls, name)
-    given: Any = vars(cls).get(name, dataclasses.MISSING)
-    is_static = isinstance(given, dataclasses.Field) and given.metadata.get("static")
-    if is_static or not _merged_constraints(earlier):
-        return
-    if not isinstance(given, Marker):
-        markers = [field for field in earlier if isinstance(field, Marker)]
-        given = _as_marker(given, markers[-1])
-        setattr(cls, name, given)
-    given.constraints = _merged_constraints([*earlier, given])
-    given.__set_name__(cls, name)
-
-
-def _refuse_lost_constraints(cls: type, name: str, field: object) -> None:
-    """Dataclasses take a field whole from the first base that has it."""
-    if isinstance(field, dataclasses.Field) and field.metadata.get("static"):
-        return
-    kept = field.constraints if isinstance(field, Marker) else {}
-    merged = _merged_constraints(_declarations(cls, name))
-    for option in _CONSTRAINTS:
-        if _in_force(kept).get(option) is not merged.get(option):
-            raise TypeError(
-                f"{cls.__name__}.{name} would lose the {option}= that one of its bases "
-                "gives it, since a dataclass takes a field from the first base that "
-                f"has it. Declare {name} again in {cls.__name__}, which keeps the "
-                "options of all its bases."
-            )
-
-
-def _pass_on_constraints(owner: Any) -> None:
-    """Give `owner` an `__init_subclass__` that keeps constraints, unless it has one."""
-    hooks = (vars(base).get("__init_subclass__") for base in owner.__mro__)
-    if any(hasattr(hook, "written_by_user") for hook in hooks):
-        return
-    own = vars(owner).get("__init_subclass__")
-
-    def __init_subclass__(cls: Any, **kwargs: object) -> None:
-        if own is None:
-            super(owner, cls).__init_subclass__(**kwargs)
-        else:
-            own.__get__(None, cls)(**kwargs)
-        inherited = {}
-        for base in reversed(cls.__mro__[1:]):
-            inherited |= getattr(base, "__dataclass_fields__", {})
-        declared_again = annotations_of(cls)
-        for name, field in inherited.items():
-            if name in declared_again:
-                _inherit_constraints(cls, name)
-            else:
-                _refuse_lost_constraints(cls, name, field)
-
-    owner.__init_subclass__ = hook = classmethod(__init_subclass__)
-    hook.written_by_user = own  # pyright: ignore[reportAttributeAccessIssue]
-
-
-def _marker(role: Role, options: Mapping[str, Any]) -> Any:
+def _marker(role: Role, given: Mapping[str, Any]) -> Any:
     known = (FieldOptions if role == "static" else DataOptions).__annotations__
-    if unknown := options.keys() - known.keys():
+    if unknown := given.keys() - known.keys():
         kind = "static field" if role == "static" else "field"
         raise TypeError(
             f"Unknown {kind} option {min(unknown)!r}; the options are "
             f"{', '.join(known)}."
         )
-    trainable = options.get("trainable", True)
-    if not isinstance(trainable, bool):
+    if not isinstance(trainable := given.get("trainable", True), bool):
         raise TypeError(f"trainable={trainable!r} is not valid; use True or False.")
-    defaults = [name for name in _DEFAULTS if name in options]
+    defaults = [x for x in ("default", "default_factory", "factory") if x in given]
     if len(defaults) > 1:
         raise ValueError(f"Give only one of {' and '.join(defaults)}.")
-    return Marker(role, options)
+    options = {**given, "metadata": given.get("metadata") or {}}
+    if "factory" in options:
+        options["default_factory"] = options.pop("factory")
+    elif "default" in options and type(options["default"]).__hash__ is None:
+        # Dataclasses refuse such a default, since instances would share it.
+        options["default_factory"] = functools.partial(detach, options.pop("default"))
+    names = given.keys() & {"trainable", "bounds", "transform"}
+    constraints = {name: options.pop(name) for name in names}
+    converter = Converter(role, own=options.pop("converter", None))
+    converter.is_hidden = not options.get("repr", True)
+    plain = eqx.field(converter=converter, static=role == "static", **options)
+    return Marker(plain, constraints)
 
 
 def array(**options: Unpack[DataOptions]) -> Any:

@@ -10,7 +10,7 @@ from jax.tree_util import is_tree_node
 from jaxtyping import PyTree
 
 from jarp_eqx._classes._checks import check_changed_module
-from jarp_eqx._classes._conversion import Converter
+from jarp_eqx._classes._conversion import converters_of, users_converter
 from jarp_eqx._classes._storage import refuse_arrays
 from jarp_eqx._core._paths import Part, parts, subtree, with_changes
 from jarp_eqx._core._rules import (
@@ -49,9 +49,7 @@ def _converted(module: Any, name: Any, value: object) -> object:
             f"{type(module).__name__} has no field {name!r}; its fields are "
             f"{', '.join(fields)}."
         )
-    convert = fields[name].metadata.get("converter")
-    if isinstance(convert, Converter):
-        convert = convert.own
+    convert = users_converter(fields[name])
     return value if convert is None else convert(value)
 
 
@@ -72,10 +70,9 @@ def _refuse_stale_fields(module: Any, changed: Collection[str]) -> None:
 def _change_fields(module: Any, changes: Mapping[str, object]) -> Any:
     """Store and check values that the user's converters have seen already."""
     _refuse_stale_fields(module, changes)
-    fields, stored = _fields(module), dict(changes)
+    converters, stored = converters_of(type(module)), dict(changes)
     for name, value in changes.items():
-        convert = fields[name].metadata.get("converter")
-        if not isinstance(convert, Converter):
+        if (convert := converters.get(name)) is None:
             continue
         if convert.role == "array" and isinstance(value, str):
             raise TypeError(

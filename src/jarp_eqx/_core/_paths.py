@@ -9,6 +9,7 @@ import dataclasses
 import functools
 from collections.abc import (
     Callable,
+    Collection,
     Hashable,
     Iterable,
     Iterator,
@@ -33,20 +34,49 @@ Role = Literal["array", "static", "auto", "plain"]
 
 @dataclasses.dataclass(eq=False)
 class Declared:
-    """What a marker says about a field. The field's converter is one of these."""
+    """What a marker says about a field. The field's converter is one of these.
+
+    Attributes:
+        stated: Which of the options below were written. A subclass inherits the others.
+    """
 
     role: Role
+    stated: Collection[str] = ()
     trainable: bool = True
     bounds: Bounds | None = None
     transform: Transform | None = None
 
+    @property
+    def constrains(self) -> bool:
+        return not (self.trainable and self.bounds is None and self.transform is None)
+
+
+def _markers(cls: type, name: str) -> list[Declared]:
+    """The markers that a class and its bases give one field, the most derived last."""
+    tables = (vars(base).get("__dataclass_fields__", {}) for base in cls.__mro__[::-1])
+    converters = (x[name].metadata.get("converter") for x in tables if name in x)
+    return list(dict.fromkeys(x for x in converters if isinstance(x, Declared)))
+
 
 @functools.lru_cache(maxsize=1024)
 def declared_by(cls: type) -> Mapping[str, Declared]:
-    """The marked fields of a class, by name."""
-    fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
-    converters = {field.name: field.metadata.get("converter") for field in fields}
-    return {name: c for name, c in converters.items() if isinstance(c, Declared)}
+    """The marked fields of a class by name, with the options that they inherit.
+
+    A dataclass takes each field whole from one class, and so would lose those.
+    """
+    by_name = {}
+    for field in dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ():
+        own, markers = field.metadata.get("converter"), _markers(cls, field.name)
+        if own in markers:
+            by_name[field.name] = own
+        if markers and not field.metadata.get("static"):
+            options = {name: getattr(x, name) for x in markers for name in x.stated}
+            # A field that is declared again without a marker takes its base's.
+            base = by_name.get(field.name, markers[-1])
+            merged = dataclasses.replace(base, **options)
+            if own in markers or merged.constrains:
+                by_name[field.name] = merged
+    return by_name
 
 
 @functools.lru_cache(maxsize=1024)
@@ -67,10 +97,8 @@ def constrains_a_field(cls: type) -> bool:
 
     If no class in a tree does, callers can skip the walk.
     """
-    return _holds_no_weights(cls) or any(
-        not declared.trainable or declared.bounds or declared.transform is not None
-        for declared in declared_by(cls).values()
-    )
+    markers = declared_by(cls).values()
+    return _holds_no_weights(cls) or any(marker.constrains for marker in markers)
 
 
 @functools.lru_cache(maxsize=1024)
