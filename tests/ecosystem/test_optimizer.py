@@ -102,6 +102,34 @@ def test_it_takes_the_path_of_the_optimiser_on_parameters(inner, grad, apply):
     assert bits(model.copy) == bits(model.k)
 
 
+@pytest.mark.parametrize(
+    "inner",
+    [
+        optax.MultiSteps(ADAMW, 2),
+        optax.apply_if_finite(ADAMW, 2),
+        optax.contrib.schedule_free_adamw(0.05),
+        optax.contrib.muon(0.05),
+    ],
+    ids=["MultiSteps", "apply_if_finite", "schedule_free", "muon"],
+)
+def test_wrappers_and_optimisers_that_read_the_values(inner):
+    start = {"decay": models.Decay(2, 0.5, 1), "w": jnp.arange(4.0).reshape(2, 2)}
+    cost = lambda m: (m["decay"](m["w"]) ** 2).sum()  # noqa: E731
+    params, build = jarp.parameters(start)
+    expected, _ = trained(params, inner, 6, lambda p: cost(build(p)))
+    model, _ = trained(start, jarp.optimizer(inner), 6, cost)
+    assert cost(model) < cost(start)
+    assert_same(model, build(expected), rtol=1e-5)
+
+
+@pytest.mark.parametrize(("option", "name"), [("select", "a"), ("exclude", "b")])
+def test_rules_from_a_generator_hold_for_every_step(option, name):
+    optim = jarp.optimizer(optax.sgd(1.0), **{option: (x for x in [name])})
+    start = {"a": jnp.zeros(()), "b": jnp.zeros(())}
+    model, _ = trained(start, optim, 2, lambda m: m["a"] + m["b"])
+    assert model == {"a": -2, "b": 0}
+
+
 def test_it_takes_a_whole_model_with_functions_and_keys_also_without_jit():
     model = {
         "net": eqx.nn.MLP(2, 1, 3, 1, key=jax.random.key(0)),
@@ -261,6 +289,14 @@ def test_mistakes():
         optim.update(model, state, model, value_fn=lambda d: d(1.0))
     with pytest.raises(ValueError, match=r"line search.*jarp\.parameters"):
         jarp.optimizer(optax.lbfgs()).init(model)
+    with pytest.raises(ValueError, match=r"lookahead.*jarp\.parameters"):
+        jarp.optimizer(optax.lookahead(ADAMW, 2, 0.5)).init(model)
+    with pytest.raises(ValueError, match="call init again"):
+        jarp.optimizer(ADAMW).update(model, state, model)
+    scaled = {"a": jnp.ones(()), "b": jnp.ones(()), "factor": 2.0}
+    tied = jarp.optimizer(ADAMW, tie={"b": lambda m: m["a"] * m["factor"]})
+    with pytest.raises(TypeError, match="give init and update the whole model"):
+        tied.init(eqx.filter(scaled, eqx.is_array))
     with pytest.raises(TypeError, match=r"such as optax\.adam\(1e-3\); got a function"):
         jarp.optimizer(optax.adam)
     with pytest.raises(ValueError, match="Give masks and labels as functions"):

@@ -1,6 +1,6 @@
 """`optimizer`: an optax transformation of `params`, made into one of the model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -30,7 +30,7 @@ _USE_PARAMETERS = (
 
 
 def optimizer(
-    inner: "optax.GradientTransformation",
+    inner: "optax.GradientTransformation | optax.MultiSteps",
     /,
     *,
     select: Selection = "**",
@@ -50,7 +50,7 @@ def optimizer(
     that changes updates, such as clipping or weight decay, inside too.
 
     Args:
-        inner: Any optax transformation, except one with a line search.
+        inner: Any optax transformation, except a line search or `lookahead`.
         select: As in `parameters`, like all the other options.
         exclude: What to hold fixed, besides the `trainable=False` fields.
         bounds: `{rule: (lower, upper)}`, in place of what the fields declare.
@@ -72,16 +72,17 @@ def optimizer(
     """
     import optax  # no dependency of ours, but the caller has it
 
+    if isinstance(inner, optax.MultiSteps):
+        inner = optax.GradientTransformationExtraArgs(inner.init, inner.update)
     if not isinstance(inner, optax.GradientTransformation):
         raise TypeError(
             "optimizer takes an optax transformation, such as optax.adam(1e-3); got a "
             f"{type(inner).__name__}."
         )
     wrapped = optax.with_extra_args_support(inner)
-    line_searches = (
-        optax.ScaleByZoomLinesearchState,
-        optax.ScaleByBacktrackingLinesearchState,
-    )
+    # The rules are read on every step, and a generator would be empty the second time.
+    select = list(select) if isinstance(select, Iterator) else select
+    exclude = list(exclude) if isinstance(exclude, Iterator) else exclude
 
     def plan_for(model: PyTree) -> Plan:
         return plan_parameters(
@@ -102,12 +103,12 @@ def optimizer(
             error.add_note(
                 "Inside jarp.optimizer, an optimiser sees the dict that "
                 "jarp.parameters gives, and not the model. Give masks and labels as "
-                'functions, as in lambda p: jarp.tree.mask(p, exclude="**.bias").'
+                'functions, as in lambda p: jarp.tree.mask(p, exclude="**.bias"). To '
+                "choose by class, take paths = jarp.tree.find(model, ...), and give "
+                "lambda p: {key: key in paths for key in p}."
             )
             raise
-        nodes = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, line_searches))
-        if any(isinstance(node, line_searches) for node in nodes):
-            raise ValueError(f"optimizer cannot wrap a line search. {_USE_PARAMETERS}")
+        _refuse_unsupported(state)
         return state
 
     # The arguments have optax's names: `updates` are the gradients, `params` the model.
@@ -128,10 +129,32 @@ def optimizer(
         plan = plan_for(params)
         raw = _nearest_params(plan)
         raw_grads = _pull_back(plan, raw, updates)
-        steps, state = wrapped.update(raw_grads, state, raw, **extra_args)
+        try:
+            steps, state = wrapped.update(raw_grads, state, raw, **extra_args)
+        except ValueError as error:
+            error.add_note(
+                "The state must come from the init of this jarp.optimizer, for a model "
+                "with the same free arrays. After changing what is trained, call init "
+                "again."
+            )
+            raise
         return _model_updates(plan, raw, steps), state
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _refuse_unsupported(state: PyTree) -> None:
+    """Raise for an optimiser that needs more than a dict of values and of gradients."""
+    import optax
+
+    names = {
+        optax.ScaleByZoomLinesearchState: "a line search",
+        optax.ScaleByBacktrackingLinesearchState: "a line search",
+        optax.LookaheadState: "lookahead",
+    }
+    for node in jax.tree.leaves(state, is_leaf=lambda x: type(x) in names):
+        if name := names.get(type(node)):
+            raise ValueError(f"optimizer cannot wrap {name}. {_USE_PARAMETERS}")
 
 
 def _checked_start(plan: Plan) -> dict[str, Array]:
@@ -142,7 +165,15 @@ def _checked_start(plan: Plan) -> dict[str, Array]:
                 f"optimizer: {shown(path)} is tied, but no update can be added to an "
                 f"array of {plan.arrays[path].dtype}. End tie= with {{{path!r}: None}}."
             )
-    params = checked_start(plan)
+    try:
+        params = checked_start(plan)
+    except (TypeError, AttributeError) as error:
+        if recipe.ties:
+            error.add_note(
+                "A tie's function sees the model as you pass it. If it reads more than "
+                "arrays, give init and update the whole model, without eqx.filter."
+            )
+        raise
     checked = [params[key] for path, key in recipe.keys.items() if key != path]
     if has_tracers(checked):
         # A state seldom depends on the values, so jit would drop their check.
@@ -186,9 +217,11 @@ def _pull_back(plan: Plan, params: dict[str, Array], grads: PyTree) -> dict[str,
     for path, x in zip(moving, values, strict=True):
         if path not in grad_at:
             raise ValueError(
-                f"optimizer: {shown(path)} is trained, but has no gradient. Pass the "
-                "gradients of the model that you pass. If select= names a fixed field, "
-                "take them with eqx.filter_grad, since jarp.filter_grad skips it."
+                f"optimizer: {shown(path)} is trained, but has no gradient. Call "
+                "update(grads, state, model) with the gradients of that model. If "
+                "select= names a fixed field, take them with eqx.filter_grad, since "
+                "jarp.filter_grad skips it. If it names a Python float, make that an "
+                "array."
             )
         if grad_at[path].shape != x.shape:
             raise ValueError(
