@@ -3,7 +3,7 @@
     uv run --group gpt2 examples/finetune.py
 
 The first run downloads 350 MB of weights. Only the adapters are trained, and only
-they are saved, to `adapters.safetensors`.
+they are saved, to `adapters.safetensors`. `load_adapters` puts them on the model again.
 """
 
 from collections.abc import Callable
@@ -15,10 +15,13 @@ import optax
 from gpt2 import pretrained
 from jaxtyping import Array, Float
 from safetensors.flax import save_file
+from safetensors.numpy import load_file
+from tqdm import tqdm
 
 import jarp_eqx as jarp
 
-STEPS, BATCH, LENGTH, RANK = 60, 4, 40, 8
+STEPS, BATCH, LENGTH, RANK, ALPHA = 60, 4, 40, 8, 8.0
+ADAPTERS, FILE = "**.lora_*", "adapters.safetensors"
 PROMPT = "Day 31."
 # Written for this example. The last lines are held out.
 LOG = """\
@@ -48,20 +51,33 @@ class LoRA(jarp.Module):
     base: Callable = jarp.field(trainable=False)
     lora_a: Float[Array, "*layers inputs rank"] = jarp.array()
     lora_b: Float[Array, "*layers rank outputs"] = jarp.array()
+    alpha: float = jarp.static()
 
     def __call__(self, x):
-        return self.base(x) + x @ self.lora_a @ self.lora_b
+        scale = self.alpha / self.lora_a.shape[-1]
+        return self.base(x) + scale * (x @ self.lora_a @ self.lora_b)
 
 
-def with_adapters(model, key):
+def with_adapters(model, key, alpha=ALPHA):
     """The same model, sharing its weights, with an adapter on each attention matrix."""
     adapters = {}
     for path, base in jarp.tree.find(model, "h.attn.c_*").items():
         key, own = jax.random.split(key)
         layers, inputs, outputs = base.weight.shape
         a = jax.random.normal(own, (layers, inputs, RANK)) / inputs**0.5
-        adapters[path] = LoRA(base, a, jnp.zeros((layers, RANK, outputs)))
+        adapters[path] = LoRA(base, a, jnp.zeros((layers, RANK, outputs)), alpha)
     return jarp.replace(model, adapters)
+
+
+def save_adapters(model, file):
+    """The file also records `alpha`, without which the adapters mean something else."""
+    save_file(jarp.state_dict(model, select=ADAPTERS), file)
+
+
+def load_adapters(base, file, alpha=ALPHA):
+    """The base model with saved adapters. It raises if they had another `alpha`."""
+    like = with_adapters(base, jax.random.key(0), alpha)
+    return jarp.load_state_dict(like, load_file(file), select=ADAPTERS)
 
 
 @jax.jit
@@ -73,7 +89,8 @@ def loss(params, build, batch):
 def train(params, build, batches):
     optimiser = optax.adam(optax.cosine_decay_schedule(5e-3, STEPS))
 
-    # As an argument, `build` lends the base weights. A closure would compile a copy in.
+    # A step on the whole model, as with jarp.optimizer, would return a copy of the base
+    # weights. Here `build` holds them, and as an argument it is not compiled in.
     @jax.jit
     def step(params, state, build, batch):
         grads = jax.grad(loss)(params, build, batch)
@@ -100,15 +117,13 @@ def continued(model, tokens, count):
 
 
 def main():
-    from tqdm import tqdm
-
     base, tokenizer = pretrained()
     text, held_out, prompt = (
         np.array(tokenizer.encode("".join(lines)).ids, np.int32)
         for lines in (LOG[:-HELD_OUT], LOG[-HELD_OUT:], [PROMPT])
     )
     model = with_adapters(base, jax.random.key(0))
-    params, build = jarp.parameters(model, select="**.lora_*")
+    params, build = jarp.parameters(model, select=ADAPTERS)
     trained, fixed = (sum(x.size for x in jax.tree.leaves(t)) for t in (params, build))
     print(f"Training {trained:,} numbers beside {fixed:,} fixed ones.")
 
@@ -122,8 +137,8 @@ def main():
     batches = text[starts[..., None] + np.arange(LENGTH + 1)]
     params = train(params, build, tqdm(batches, unit="step"))
     report("After", params)
-    save_file(params, "adapters.safetensors")
-    print("Saved adapters.safetensors. To use them, pass that dict to `build`.")
+    save_adapters(build(params), FILE)
+    print(f"Saved {FILE}")
 
 
 if __name__ == "__main__":

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
-from support import ROOT
+from safetensors.numpy import load_file, save_file
+from support import ROOT, assert_same
 
 import jarp_eqx as jarp
 from jarp_eqx import trace
@@ -140,9 +140,23 @@ def test_a_file_with_more_layers_than_the_config_is_refused(file):
         gpt2.load(file, CONFIG | {"n_layer": 2})
 
 
-def test_finetuning_trains_the_adapters_and_shares_the_base(model, monkeypatch):
+@pytest.fixture
+def finetune(monkeypatch):
     monkeypatch.setitem(sys.modules, "gpt2", gpt2)
-    finetune = runpy.run_path(str(ROOT / "examples" / "finetune.py"))
+    return runpy.run_path(str(ROOT / "examples" / "finetune.py"))
+
+
+def test_saved_adapters_load_only_with_their_alpha(model, finetune, tmp_path):
+    adapted = finetune["with_adapters"](model, jax.random.key(1))
+    finetune["save_adapters"](adapted, tmp_path / "adapters")
+    saved = load_file(tmp_path / "adapters")
+    assert sum(x.ndim > 1 for x in saved.values()) == 4  # no weight of the base
+    assert_same(finetune["load_adapters"](model, tmp_path / "adapters"), adapted)
+    with pytest.raises(ValueError, match=r"alpha: .* is 16\.0, but was 8\.0"):
+        finetune["load_adapters"](model, tmp_path / "adapters", alpha=16.0)
+
+
+def test_finetuning_trains_the_adapters_and_shares_the_base(model, finetune):
     adapted = finetune["with_adapters"](model, jax.random.key(0))
     params, build = jarp.parameters(adapted, select="**.lora_*")
     assert {*map(id, jax.tree.leaves(build))} == {*map(id, jax.tree.leaves(model))}
