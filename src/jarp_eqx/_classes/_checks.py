@@ -2,35 +2,30 @@
 
 import contextlib
 import functools
-import itertools
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import equinox as eqx
 import jax
+import jax.core
 import numpy as np
 from jaxtyping import PyTree
 
 from jarp_eqx._classes._conversion import Converter, converters_of
-from jarp_eqx._classes._storage import refuse_arrays
+from jarp_eqx._classes._storage import copy_with, refuse_arrays
 from jarp_eqx._core._arrays import (
     eager_if_concrete,
     flatten,
-    is_concrete,
     is_shaped,
     is_sparse,
     one_member,
 )
-from jarp_eqx._core._bounds import check_bounds, find_outside
+from jarp_eqx._core._bounds import find_outside
 from jarp_eqx._core._metadata import Box
-from jarp_eqx._core._paths import (
-    constrains_a_field,
-    declared_by,
-    hidden_fields,
-)
+from jarp_eqx._core._paths import hidden_fields
 from jarp_eqx._core._skeleton import module_fields
 from jarp_eqx._text import array_type, entry_name
-from jarp_eqx._typecheck import Mismatch, checks_are_on, fields_of, on_tracers
+from jarp_eqx._typecheck import Mismatch, checks_are_on, fields_of, on_one_member
 
 
 def add_checks(owner: type) -> None:
@@ -59,9 +54,8 @@ def _first_with_checks(cls: type) -> type | None:
     return None
 
 
-def _is_ours(module: eqx.Module) -> bool:
-    """Whether this is a `jarp.Module`, whose annotations are checked."""
-    return hasattr(type(module), "__jarp_kind__")
+def _has_checked_annotations(module: eqx.Module) -> bool:
+    return hasattr(type(module), "__jarp_kind__") and checks_are_on()
 
 
 def _check_new_module(module: Any) -> None:
@@ -69,15 +63,11 @@ def _check_new_module(module: Any) -> None:
         stated = module.__dataclass_fields__[name].metadata.get("converter")
         if not isinstance(stated, Converter):  # an inherited marker, unknown to Equinox
             vars(module)[name] = converter.give_role(getattr(module, name))
-    _check_values(module, module_fields(type(module)))
-    if not (_is_ours(module) and checks_are_on()):
-        return
-    values = _values(module)
+    names = module_fields(type(module))
+    _check_values(module, names)
     # The first check is the quick one, which takes no `ShapeDtypeStruct` for an array.
-    if _mismatch(module, values):
-        mismatch = _member_mismatch(module, values, {})
-        if mismatch:
-            raise mismatch.error()
+    if _has_checked_annotations(module) and _mismatch(module, names):
+        _require(_member_mismatch(module, dict.fromkeys(names, 0)))
 
 
 def check_changed_module(
@@ -85,41 +75,35 @@ def check_changed_module(
 ) -> None:
     """Check a copy of `original`, which may be a batch that `vmap` made."""
     _check_values(module, changed)
-    batch_shape = ()
-    if _is_ours(module) and checks_are_on():
+    if _has_checked_annotations(module):
         batch_shape = _check_annotations(module, original, changed)
-    if not _invariants(type(module)):
-        return
-    if batch_shape:
-        _check_members(module, batch_shape)
-    else:
-        _check_invariants(module, original)
-
-
-# Static fields and bounds
+        if batch_shape:
+            return _check_members(module, batch_shape)
+    try:
+        return _run_invariants(module)
+    except Exception:
+        # An original that passes only member by member is a batch too.
+        old_shape = _shape_that_passes(original)
+        if not old_shape:
+            raise
+    _check_members(module, _batch_shape(module, original, old_shape))
 
 
 def _check_values(module: eqx.Module, names: Collection[str]) -> None:
-    cls = type(module)
-    is_static, marked = module_fields(cls), declared_by(cls)
+    """Refuse an array in one of Equinox's static fields, and a value out of bounds."""
+    cls, bounded = type(module), []
+    is_static, converters = module_fields(cls), converters_of(cls)
     for name in names:
-        if is_static[name] and name not in marked:  # a marker's box has checked its own
+        converter = converters.get(name)
+        if converter is None and is_static[name]:  # a marker's box has checked its own
             refuse_arrays(getattr(module, name), f"{cls.__name__}.{name}")
-    if constrains_a_field(cls):
-        _check_bounds(module, names)
-
-
-def _check_bounds(module: eqx.Module, names: Collection[str]) -> None:
-    cls, shown, hidden = type(module), [], []
-    for name, declared in declared_by(cls).items():
-        if declared.bounds is None or name not in names:
-            continue
-        items = hidden if name in hidden_fields(cls) else shown
-        for leaf in flatten(getattr(module, name), is_sparse)[0]:
-            values = leaf.data if is_sparse(leaf) else leaf
-            items.append((declared.bounds, values, f"{cls.__name__}.{name}"))
-    check_bounds(shown)
-    for bounds, _, subject in find_outside(hidden):
+        elif converter is not None and converter.bounds is not None:
+            for leaf in flatten(getattr(module, name), is_sparse)[0]:
+                values = leaf.data if is_sparse(leaf) else leaf
+                bounded.append((converter.bounds, values, f"{cls.__name__}.{name}"))
+    for bounds, value, subject in find_outside(bounded) if bounded else ():
+        if subject.rpartition(".")[2] not in hidden_fields(cls):
+            raise bounds.refusal(value, subject)
         raise ValueError(
             f"{subject} has a hidden value that is outside its bounds {bounds}. Pass a "
             "value inside them, or widen them."
@@ -129,52 +113,42 @@ def _check_bounds(module: eqx.Module, names: Collection[str]) -> None:
 # Annotations
 
 
-def _values(module: eqx.Module) -> dict[str, object]:
+def _require(mismatch: Mismatch | None) -> None:
+    if mismatch:
+        raise mismatch.error()
+
+
+def _mismatch(module: eqx.Module, names: Collection[str]) -> Mismatch | None:
     state, values = vars(module), {}  # quicker than reading each field
-    for name in module_fields(type(module)):
+    for name in names:
         value = state[name] if name in state else getattr(module, name)
         values[name] = value.value if isinstance(value, Box) else value
-    return values
-
-
-def _arrays(tree: PyTree) -> list[Any]:
-    return list(filter(is_shaped, flatten(tree)[0]))
-
-
-def _mismatch(module: eqx.Module, values: Mapping[str, object]) -> Mismatch | None:
     return fields_of(type(module)).mismatch(module, values)
 
 
-def _member_mismatch(
-    module: eqx.Module, values: Mapping[str, object], depths: Mapping[str, int]
-) -> Mismatch | None:
-    """Check each field without its first `depths[name]` axes."""
-    leaves, spans = [], {}
-    for name, value in values.items():
-        own, treedef = flatten(value)
-        if any(map(is_shaped, own)):
-            spans[name] = treedef, slice(len(leaves), len(leaves) + len(own))
-            leaves += [one_member(leaf, depths.get(name, 0)) for leaf in own]
+def _arrays(module: eqx.Module, name: str) -> list[Any]:
+    is_static = module_fields(type(module))[name]
+    stored = None if is_static else vars(module).get(name)
+    return list(filter(is_shaped, flatten(stored)[0]))
 
-    def check(traced: list[object]) -> Mismatch | None:
-        members = dict(values)
-        for name, (treedef, span) in spans.items():
-            members[name] = treedef.unflatten(traced[span])
-        return _mismatch(module, members)
 
-    return on_tracers(check, leaves)
+def _member_mismatch(module: eqx.Module, depths: Mapping[str, int]) -> Mismatch | None:
+    """Check some fields, each without its first `depths[name]` axes."""
+    data = {name: vars(module)[name] for name in depths if _arrays(module, name)}
+
+    def check(*members: PyTree) -> Mismatch | None:
+        return _mismatch(
+            copy_with(module, dict(zip(data, members, strict=True))), depths
+        )
+
+    return on_one_member(check, list(data.values()), map(depths.__getitem__, data))
 
 
 def _batch_depth(module: eqx.Module, name: str) -> int | None:
     """How many axes `vmap` put in front of a field; `None` if no count explains it."""
-    value = getattr(module, name)
-    if not _mismatch(module, {name: value}):
-        return 0
-    rank = min((len(array.shape) for array in _arrays(value)), default=0)
-    for depth in range(rank + 1):
-        if not _member_mismatch(module, {name: value}, {name: depth}):
-            return depth
-    return None
+    rank = min((len(array.shape) for array in _arrays(module, name)), default=0)
+    fitting = (d for d in range(rank + 1) if not _member_mismatch(module, {name: d}))
+    return next(fitting, None) if _mismatch(module, [name]) else 0
 
 
 def _check_annotations(
@@ -185,70 +159,61 @@ def _check_annotations(
     This allows for what transforms did to the original: `vmap` adds axes, and
     `eqx.partition` or `jax.tree.map` may put anything in a field.
     """
-    state, values = vars(module), _values(module)
     # Metadata that has not changed was checked before, and binds no axis.
-    unchanged = [
-        name
-        for name in values
-        if name not in changed and not isinstance(state.get(name), Box)
-    ]
+    state = vars(module)
+    data = (n for n in module_fields(type(module)) if not isinstance(state.get(n), Box))
     # The changed fields come last, so that a clash of axes is laid at their door.
-    values = {name: values[name] for name in (*unchanged, *changed)}
-    if not _mismatch(module, values):
+    names = [*(name for name in data if name not in changed), *changed]
+    if not _mismatch(module, names):
         return ()
-    old_depths = {name: _batch_depth(original, name) for name in values}
-    deepest = max(values, key=lambda name: old_depths[name] or 0)
-    depth, depths = old_depths[deepest] or 0, {}
-    for name, old in old_depths.items():
-        if name in changed and (old is None or not _arrays(getattr(original, name))):
-            depths[name] = depth
-        elif old is not None:
-            depths[name] = old
-    batch_shape = ()
+    old = {name: _batch_depth(original, name) for name in names}
+    deepest = max(names, key=lambda name: old[name] or 0)
+    depth, batch_shape = old[deepest] or 0, ()
     if depth:
-        old_shape = _arrays(getattr(original, deepest))[0].shape[:depth]
-        batch_shape = _batch_shape(module, original, depths, old_shape)
-    mismatch = _member_mismatch(module, {name: values[name] for name in depths}, depths)
-    if mismatch:
-        raise mismatch.error()
+        old_shape = _arrays(original, deepest)[0].shape[:depth]
+        batch_shape = _batch_shape(module, original, old_shape)
+    for name in changed:
+        if old[name] is None or not _arrays(original, name):
+            old[name] = depth
+    _require(_member_mismatch(module, {n: d for n, d in old.items() if d is not None}))
     return batch_shape
 
 
 def _batch_shape(
-    module: eqx.Module,
-    original: eqx.Module,
-    names: Iterable[str],
-    shape: tuple[int, ...],
+    module: eqx.Module, original: eqx.Module, old_shape: tuple[int, ...]
 ) -> tuple[int, ...]:
-    """The leading axes of the fields that had the `shape` of the original batch."""
-    owner, depth = type(module).__name__, len(shape)
+    """The leading axes of the fields that had those of the original batch."""
+    depth = len(old_shape)
     batched = [
         (name, array)
-        for name in names
-        if all(x.shape[:depth] == shape for x in _arrays(getattr(original, name)))
-        for array in _arrays(getattr(module, name))
+        for name in module_fields(type(module))
+        if all(x.shape[:depth] == old_shape for x in _arrays(original, name))
+        for array in _arrays(module, name)
     ]
-    if not batched:
-        return ()
-    first_name, first = batched[0]
     for name, array in batched:
+        first_name, first = batched[0]
         if array.shape[:depth] != first.shape[:depth]:
             raise ValueError(
-                f"This {owner} is a batch, so its arrays need the same leading axes, "
-                f"but {first_name} is {array_type(first)} and {name} is "
+                f"This {type(module).__name__} is a batch, so its arrays need the same "
+                f"leading axes, but {first_name} is {array_type(first)} and {name} is "
                 f"{array_type(array)}. Give each field one value for each member."
             )
-    return first.shape[:depth]
+    return batched[0][1].shape[:depth] if batched else ()
 
 
 # The user's `__check_init__`
 
 
 @functools.lru_cache(maxsize=1024)
-def _invariants(cls: type) -> list[Any]:
+def _invariants(cls: type) -> list[Callable[[eqx.Module], None]]:
     methods = (vars(base).get("__check_init__") for base in cls.__mro__)
     written = (getattr(method, "written_by_user", method) for method in methods)
     return list(filter(None, written))
+
+
+def _run_invariants(module: eqx.Module) -> None:
+    for check in _invariants(type(module)):
+        check(module)
 
 
 def _member(batch: PyTree, index: tuple[int, ...], shape: tuple[int, ...]) -> PyTree:
@@ -257,51 +222,31 @@ def _member(batch: PyTree, index: tuple[int, ...], shape: tuple[int, ...]) -> Py
     def entry(leaf: Any) -> object:
         if not is_shaped(leaf) or leaf.shape[: len(shape)] != shape:
             return leaf
-        if not eqx.is_array(leaf):
-            return one_member(leaf, len(shape))
         with eager_if_concrete(leaf):
-            return leaf[index]
+            return leaf[index] if eqx.is_array(leaf) else one_member(leaf, len(shape))
 
     return jax.tree.map(entry, batch) if index else batch
 
 
 def _check_members(batch: eqx.Module, shape: tuple[int, ...]) -> None:
-    # Without values to look at, the members are all alike.
-    has_values = any(
-        is_concrete(x) or isinstance(x, np.ndarray) for x in _arrays(batch)
-    )
-    for index in itertools.islice(np.ndindex(shape), None if has_values else 1):
+    arrays = filter(eqx.is_array, jax.tree.leaves(batch))
+    is_traced = all(isinstance(array, jax.core.Tracer) for array in arrays)
+    for index in np.ndindex(shape) if _invariants(type(batch)) else ():
         try:
             _run_invariants(_member(batch, index, shape))
         except Exception as error:
             error.add_note(f"That is {entry_name('member', index)} of the batch.")
             raise
+        if is_traced:  # without values to look at, the members are all alike
+            return
 
 
-def _run_invariants(module: eqx.Module) -> None:
-    for check in _invariants(type(module)):
-        check(module)
-
-
-def _depth_that_passes(module: eqx.Module) -> int | None:
-    """How many leading axes must go before the first member passes its checks."""
-    shape = min((x.shape for x in _arrays(module)), key=len, default=())
+def _shape_that_passes(module: eqx.Module) -> tuple[int, ...] | None:
+    """The fewest leading axes that must go before a member passes its checks."""
+    shapes = [leaf.shape for leaf in jax.tree.leaves(module) if is_shaped(leaf)]
+    shape = min(shapes, key=len, default=())
     for depth in range(len(shape) + 1):
         with contextlib.suppress(Exception):
             _run_invariants(_member(module, (0,) * depth, shape[:depth]))
-            return depth
+            return shape[:depth]
     return None
-
-
-def _check_invariants(module: eqx.Module, original: eqx.Module) -> None:
-    """Run `__check_init__`, where no annotation shows whether this is a batch."""
-    try:
-        return _run_invariants(module)
-    except Exception:
-        # An original that passes only member by member is one.
-        depth = _depth_that_passes(original)
-        if not depth:
-            raise
-    shape = _arrays(original)[0].shape[:depth]
-    names = module_fields(type(module))
-    _check_members(module, _batch_shape(module, original, names, shape))

@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 
 from jarp_eqx._classes._checks import check_changed_module
 from jarp_eqx._classes._conversion import converters_of, users_converter
-from jarp_eqx._classes._storage import refuse_arrays
+from jarp_eqx._classes._storage import copy_with, refuse_arrays
 from jarp_eqx._core._paths import Part, parts, subtree, with_changes
 from jarp_eqx._core._rules import (
     ByRule,
@@ -29,16 +29,6 @@ _T = TypeVar("_T")
 
 def _fields(module: Any) -> dict[str, dataclasses.Field[Any]]:
     return {field.name: field for field in dataclasses.fields(module)}
-
-
-def copy_with(module: _T, values: Mapping[str, object]) -> _T:
-    """Copy a module with these values stored as they are, and run none of its code."""
-    fields = _fields(module)
-    # Cached properties stay behind, since they were computed from the old values.
-    state = {k: v for k, v in vars(module).items() if k in fields or k.startswith("__")}
-    new = object.__new__(type(module))
-    vars(new).update(state, **values)
-    return new
 
 
 def _converted(module: Any, name: Any, value: object) -> object:

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 import equinox as eqx
 from jaxtyping import PyTree
 
-from jarp_eqx._classes._replace import copy_with
 from jarp_eqx._classes._state_contents import Contents, contents
 from jarp_eqx._classes._static_record import (
     RECORD_KEY,
@@ -15,7 +14,7 @@ from jarp_eqx._classes._static_record import (
     static_differs,
     write_record,
 )
-from jarp_eqx._classes._storage import box
+from jarp_eqx._classes._storage import box, copy_with
 from jarp_eqx._classes._stored_arrays import Misfit, loaded_form, stored_form
 from jarp_eqx._core._arrays import NUMBERS
 from jarp_eqx._core._metadata import Box

@@ -6,8 +6,8 @@ the box and a field keeps its role through any transform.
 
 import functools
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
@@ -25,8 +25,11 @@ from jarp_eqx._core._metadata import (
     is_hashable,
 )
 from jarp_eqx._core._paths import holds_nodes, parts
+from jarp_eqx._core._skeleton import module_fields
 from jarp_eqx._internals import inference_mode_wants
 from jarp_eqx._text import short
+
+_T = TypeVar("_T")
 
 _raw_attribute = object.__getattribute__
 
@@ -80,6 +83,16 @@ def box(value: object, subject: str) -> Box:
                 "tuple, list, dict, set or dataclass, or give the class a __hash__."
             )
     return MutableBox(value) if can_change(value) else Box(value)
+
+
+def copy_with(module: _T, values: Mapping[str, object]) -> _T:
+    """Copy a module with these values stored as they are, and run none of its code."""
+    fields = module_fields(type(module))
+    # Cached properties stay behind, since they were computed from the old values.
+    state = {k: v for k, v in vars(module).items() if k in fields or k.startswith("__")}
+    new = object.__new__(type(module))
+    vars(new).update(state, **values)
+    return new
 
 
 def _hold(module: eqx.Module, name: str, live: object) -> None:

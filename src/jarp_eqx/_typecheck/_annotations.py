@@ -6,8 +6,8 @@ import re
 import sys
 import types
 import typing
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jaxtyping
 
@@ -44,6 +44,29 @@ def enclosing_names(owner: Callable[..., object]) -> dict[str, object]:
         return {}
     texts = [text for text in _unevaluated(owner).values() if isinstance(text, str)]
     return enclosing_locals(qualname, set(re.findall(r"\w+", " ".join(texts))))
+
+
+def is_subclass(hint: Hint, base: Hint) -> bool:
+    return isinstance(hint, type) and base in hint.__mro__
+
+
+def is_union(hint: Hint) -> bool:
+    return typing.get_origin(hint) in (typing.Union, types.UnionType)
+
+
+def substitute(hint: Hint, generic: Hint) -> Hint:
+    """Fill the type variables of `hint` with the arguments of an alias or a class."""
+    origin = typing.get_origin(generic)
+    sources = (origin, *getattr(origin, "__orig_bases__", ()))
+    parameters = {p: None for s in sources for p in getattr(s, "__parameters__", ())}
+    if not all(isinstance(parameter, TypeVar) for parameter in parameters):
+        return hint
+    values = dict(zip(parameters, typing.get_args(generic), strict=False))
+    if isinstance(hint, TypeVar):
+        return values.get(hint, hint)
+    if typing.get_origin(hint) and (own := getattr(hint, "__parameters__", ())):
+        return hint[tuple(values.get(parameter, parameter) for parameter in own)]
+    return hint
 
 
 def _type_parameters(owner: object) -> dict[str, object]:
@@ -111,21 +134,46 @@ class Namespace(NamedTuple):
                     error.add_note(f"Correct the annotation of {self.subject}.")
                     raise
 
+    def expand(self, hint: Hint) -> Hint:
+        """What an alias, a type variable or the like stands for; any other as it is."""
+        origin = typing.get_origin(hint) or hint
+        try:
+            if type(origin).__name__ == "TypeAliasType":  # the backport's class too
+                return substitute(origin.__value__, hint)
+            if isinstance(hint, TypeVar):
+                return typing.Union[hint.__constraints__ or hint.__bound__ or Any]  # noqa: UP007  # pyright: ignore[reportInvalidTypeForm]
+        except NameError:  # these are evaluated when they are read
+            return Any
+        if isinstance(hint, str | typing.ForwardRef):
+            return self.resolve(hint)
+        if isinstance(hint, typing.NewType):
+            return hint.__supertype__
+        if typing.get_origin(hint) is typing.Final:
+            return typing.get_args(hint)[0]
+        return self.self_type if hint is typing.Self else hint
 
-def _dtype_names(hint: Hint, seen: set[int]) -> Iterator[str]:
-    """The dtypes that the array types anywhere in a hint accept; "int" for any."""
-    if id(hint) in seen:  # an alias may refer to itself
-        return
-    seen.add(id(hint))
-    if isinstance(hint, type) and issubclass(hint, jaxtyping.AbstractArray):
-        is_any = not isinstance(hint.dtypes, tuple | list)
-        yield from ["int"] if is_any else map(str, hint.dtypes)
-    elif hint is jaxtyping.Array:
-        yield "int"
-    elif hasattr(type(hint), "__value__"):  # made by a `type` statement
-        yield from _dtype_names(hint.__value__, seen)
-    for argument in typing.get_args(hint):
-        yield from _dtype_names(argument, seen)
+    def nested(self, hint: Hint) -> Iterable[Hint]:
+        """A hint and all those inside it, behind aliases too."""
+        pending, seen = [hint], {}
+        while pending:
+            hint = pending.pop()
+            # An alias may refer to itself, and a string may be part of a `Literal`.
+            if id(hint) not in seen and not isinstance(hint, str | typing.ForwardRef):
+                seen[id(hint)] = hint
+                meaning = self.expand(typing.get_origin(hint) or hint)
+                pending += (
+                    meaning,
+                    getattr(hint, "leaftype", Any),
+                    *typing.get_args(hint),
+                )
+        return seen.values()
+
+
+def _dtype_names(hint: Hint) -> str:
+    """The dtypes that an array type accepts, with "int" for any."""
+    if not is_subclass(hint, jaxtyping.AbstractArray):
+        return "int" if hint is jaxtyping.Array else ""
+    return str(hint.dtypes) if isinstance(hint.dtypes, tuple | list) else "int"
 
 
 class ArrayHint(NamedTuple):
@@ -143,12 +191,12 @@ class ArrayHint(NamedTuple):
 def array_hint(owner: type, name: str) -> ArrayHint:
     """Read the annotation of a field. `owner` is the class whose body declares it."""
     try:
-        hint = Namespace.of_field(owner, name).resolve(annotations_of(owner)[name])
-        dtypes = " ".join(_dtype_names(hint, set()))
+        names = Namespace.of_field(owner, name)
+        hint = names.resolve(annotations_of(owner)[name])
+        dtypes = "".join(map(_dtype_names, names.nested(hint)))
     except Exception:  # a plain Equinox module may have any annotation at all
         return ArrayHint()
-    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
-    choices = typing.get_args(hint) if is_union else [hint]
+    choices = typing.get_args(hint) if is_union(hint) else [hint]
     origins = {typing.get_origin(x) for x in choices if x is not types.NoneType}
     is_list = bool(dtypes) and origins <= {list, Sequence}
     if not dtypes or "int" in dtypes:

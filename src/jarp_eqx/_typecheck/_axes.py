@@ -1,12 +1,11 @@
 """The axis names that several values share, and the error when a value does not fit."""
 
-import bisect
 import contextlib
 import functools
 import inspect
 import re
 import typing
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import jax
@@ -32,6 +31,11 @@ class Mismatch(NamedTuple):
     fix: str = "Pass a value that fits, or correct the annotation."
     is_array: bool = False  # whether an array was both expected and given
     is_hidden: bool = False  # whether the value lies in a `repr=False` field
+
+    def hidden_in(self, field: str) -> "Mismatch":
+        """Show no value of a `repr=False` field, and none of the keys inside it."""
+        path = field if self.path == field else f"{field}.{HIDDEN}"
+        return self._replace(path=path, is_hidden=True)
 
     def error(self, prefix: str = "") -> jaxtyping.TypeCheckError:
         reason, fix = _namesake(self.hint, self.value) or (self.reason, self.fix)
@@ -74,7 +78,7 @@ def _namesake(hint: Hint, value: object) -> tuple[str, str] | None:
     return None
 
 
-# A compiled annotation: it takes a value, its path, and the axes known so far.
+# Finds a mismatch in a value, given its path and the axes known so far.
 Walk: TypeAlias = Callable[[Any, str, "Axes"], Mismatch | None]
 
 
@@ -90,15 +94,14 @@ def any_array(axes: str) -> Hint:
     return cast(Hint, jaxtyping.Shaped)[Any, axes]
 
 
+# An axis such as "n+1" or "{k}", which binds no name.
+_EXPRESSION = re.compile(r"\S*[^\s\w#*=.]\S*")
+
+
 @functools.cache
 def _names_only(axes: str) -> Hint:
-    """Blank the axes like "n+1" and "{k}", which bind no name and need variables."""
-    return any_array(re.sub(r"\S*[^\s\w#*=.]\S*", "_", axes))
-
-
-def bound_names(axes: str) -> list[str]:
-    """The names that a string of axes binds, which those in "n+1" are not."""
-    return re.findall(r"\w+", _names_only(axes).dim_str)
+    """Blank the expressions, which need other names or variables."""
+    return any_array(_EXPRESSION.sub("_", axes))
 
 
 @functools.cache
@@ -124,22 +127,18 @@ class Axes:
 
     Attributes:
         variables: What an axis "{k}" reads.
-        declared: The names that some annotation binds. An expression with any other
-            name is an error. `None` lets it pass.
+        written: The axes of all the annotations, as one text. An expression with a
+            name that none of them binds is an error. `None` lets it pass.
         passed: The path of each array that has passed.
         unresolved: The errors of the axes that cannot be worked out yet, as when "n+1"
             stands before the "n" that it needs.
         waiting: The values that had such axes, to be checked again.
     """
 
-    __slots__ = ("declared", "passed", "unresolved", "variables", "waiting")
-
     def __init__(
-        self,
-        variables: Mapping[str, object] | None = None,
-        declared: Container[str] | None = None,
+        self, variables: Mapping[str, object] | None, written: str | None = None
     ) -> None:
-        self.variables, self.declared = variables, declared
+        self.variables, self.written = variables, written
         self.passed: dict[tuple[Hint, ShapeAndDtype], str] = {}
         self.unresolved: list[tuple[Hint, Exception]] = []
         self.waiting: list[tuple[Walk, object, str]] = []
@@ -175,10 +174,11 @@ class Axes:
 
     def _refuse_unknown_name(self, hint: Hint, error: Exception, path: str) -> None:
         """Raise for a typo, but not for a name that is unbound as its array is None."""
-        if self.declared is None or not isinstance(error.__cause__, NameError):
+        if self.written is None or not isinstance(error.__cause__, NameError):
             return
         name, text = str(error.__cause__.name), hint_text(hint)
-        if name not in self.declared or f"{{{name}" in text:
+        bound = re.findall(r"\w+", _EXPRESSION.sub("", self.written))
+        if name not in bound or f"{{{name}" in text:
             raise jaxtyping.AnnotationError(
                 f"{path}: the annotation {text} uses the name {name!r}, which nothing "
                 "defines. Correct it: a plain name is an axis of another annotation, "
@@ -208,19 +208,11 @@ class Axes:
     def _setter(self, hint: Hint, array: object) -> str | None:
         """The path of the array after which this one no longer fits."""
         passed = list(self.passed.items())
-
-        def clashes(hint: Hint, count: int) -> bool:
-            axes = self._with(dict(passed[:count]))
+        for count in range(len(passed) + 1):
+            earlier = self._with(dict(passed[:count]))
             with contextlib.suppress(jaxtyping.AnnotationError):
-                return not axes.run(lambda: isinstance(array, hint))
-            return False
-
-        # Find the fewest arrays that make it clash: first in "n", and then in "n+1".
-        for part in (_names_only(hint.dim_str), hint):
-            key = functools.partial(clashes, part)
-            count = bisect.bisect_left(range(len(passed) + 1), True, key=key)
-            if count <= len(passed):
-                return passed[count - 1][1] if count else None
+                if not earlier.run(lambda: isinstance(array, hint)):
+                    return passed[count - 1][1] if count else None
         return None
 
     def _with(self, passed: Mapping[tuple[Hint, ShapeAndDtype], str]) -> "Axes":
@@ -233,6 +225,11 @@ class Axes:
         """Run a walk on a copy, and return that if it passes, for `adopt`."""
         copy = self._with(self.passed)
         return copy.run(lambda: walk(value, path, copy)) or copy
+
+    def try_out(self, walk: Walk, value: object, path: str) -> Mismatch | None:
+        """Run a walk so that, if it fails half-way, it leaves no name bound."""
+        result = self.attempt(walk, value, path)
+        return self.adopt(result) if isinstance(result, Axes) else result
 
     def adopt(self, other: "Axes") -> Mismatch | None:
         """Bind here the names that `other` has bound. Call this inside `run`."""

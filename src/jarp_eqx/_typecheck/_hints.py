@@ -1,68 +1,46 @@
-"""Compile an annotation to a walk over the value."""
+"""Check a value against an annotation, and a module against those of its fields.
+
+We take an annotation apart only to reach the containers, arrays and modules in it, and
+visit every item where beartype samples one. Whatever is left goes to beartype whole.
+"""
 
 import collections
-import contextlib
 import dataclasses
 import functools
 import types
 import typing
-import weakref
 from collections import abc
-from collections.abc import Callable, Iterator, Mapping
-from typing import Annotated, Any, Literal, TypeAlias, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Annotated, Any, Literal, NamedTuple
 
 import equinox as eqx
+import jax
 import jaxtyping
 
-from jarp_eqx._typecheck._annotations import Hint, Namespace, annotations_of
-from jarp_eqx._typecheck._axes import Axes, Mismatch, Walk, bound_names, hint_text
-from jarp_eqx._typecheck._modules import Fields, Leading, batch_walk, module_walk
-from jarp_eqx._typecheck._walks import (
-    COLLECTIONS,
-    MAPPINGS,
-    accept,
-    all_walk,
-    array_walk,
-    beartype_walk,
-    collection_walk,
-    has_shape_and_dtype,
-    hidden_walk,
-    leaves_walk,
-    mapping_walk,
-    tuple_walk,
-    undone_if_refused,
-    union_walk,
+from jarp_eqx._core._metadata import Box
+from jarp_eqx._core._paths import below, parts
+from jarp_eqx._internals import ignoring
+from jarp_eqx._typecheck._annotations import (
+    Hint,
+    Namespace,
+    annotations_of,
+    is_subclass,
+    is_union,
+    substitute,
 )
+from jarp_eqx._typecheck._axes import Axes, Mismatch, Walk
+from jarp_eqx._typecheck._batch import Leading, batch_mismatch
 
-Check: TypeAlias = Callable[[object], Mismatch | None]
-
-_CONTAINERS = (tuple, *COLLECTIONS, *MAPPINGS)
-
-
-def _is_subclass(hint: Hint, base: Hint) -> bool:
-    return isinstance(hint, type) and base in hint.__mro__
-
-
-def _is_alias(hint: Hint) -> bool:
-    """Whether `hint` comes from a `type` statement, or from its backport."""
-    return type(hint).__name__ == "TypeAliasType"
-
-
-def _substitute(hint: Hint, values: Mapping[object, Hint]) -> Hint:
-    if isinstance(hint, TypeVar):
-        return values.get(hint, hint)
-    parameters = getattr(hint, "__parameters__", ())
-    if typing.get_origin(hint) and parameters and set(parameters) <= values.keys():
-        return hint[tuple(values[parameter] for parameter in parameters)]
-    return hint
-
-
-def _type_arguments(generic: Hint, arguments: tuple[Hint, ...]) -> dict[object, Hint]:
-    """What `generic[arguments]` puts for each type variable, where that is plain."""
-    sources = (generic, *getattr(generic, "__orig_bases__", ()))
-    parameters = {p: None for s in sources for p in getattr(s, "__parameters__", ())}
-    is_plain = all(isinstance(parameter, TypeVar) for parameter in parameters)
-    return dict(zip(parameters, arguments, strict=False)) if is_plain else {}
+_MAPPINGS = (
+    *(dict, collections.OrderedDict, collections.defaultdict, collections.ChainMap),
+    *(abc.Mapping, abc.MutableMapping),
+)
+_CONTAINERS = {
+    *(tuple, list, set, frozenset, collections.deque, *_MAPPINGS),
+    *(abc.Sequence, abc.MutableSequence, abc.Set, abc.MutableSet),
+    *(abc.Collection, abc.Container, abc.Iterable, abc.Reversible),
+    *(abc.KeysView, abc.ValuesView, abc.ItemsView, collections.Counter),
+}
 
 
 def is_unpacked(hint: Hint) -> bool:
@@ -71,18 +49,90 @@ def is_unpacked(hint: Hint) -> bool:
     return starred or typing.get_origin(hint) is typing.Unpack
 
 
-def _tuple_parts(hint: Hint) -> Iterator[tuple[Hint, bool]]:
-    """The hints of a tuple's items, and for each whether it repeats."""
+def _tuple_hints(hint: Hint) -> list[Hint]:
+    """The hints of a tuple's items. A `...` follows the one that repeats, if any."""
     if typing.get_origin(hint) is typing.Unpack:
         (hint,) = typing.get_args(hint)
+    if typing.get_origin(hint) is not tuple:  # a `*Ts`
+        return [Any, ...]
+    hints = []
+    for item in typing.get_args(hint):
+        hints += _tuple_hints(item) if is_unpacked(item) else [item]
+    return hints
+
+
+def _items(hint: Hint, value: Any) -> Iterable[tuple[Hint, object, object]] | None:
+    """Each item of a container with its hint and its key; `None` if they do not fit."""
+    origin: Hint = typing.get_origin(hint)
     arguments = typing.get_args(hint)
-    if typing.get_origin(hint) is not tuple or hint is typing.Tuple:  # noqa: UP006
-        yield Any, True
-    elif arguments and arguments[-1] is ...:
-        yield arguments[0], True
-    else:
-        for part in arguments:
-            yield from _tuple_parts(part) if is_unpacked(part) else [(part, False)]
+    if not isinstance(value, origin):
+        return None
+    if origin is tuple:
+        hints = _tuple_hints(hint)
+        if ... in hints:
+            at = hints.index(...) - 1
+            hints[at : at + 2] = [hints[at]] * (len(value) - len(hints) + 2)
+        fits = len(hints) == len(value)
+        return zip(hints, value, range(len(value)), strict=True) if fits else None
+    if origin in _MAPPINGS:
+        keys = [(arguments[0], key, key) for key in value]
+        return keys + [(arguments[-1], item, key) for key, item in value.items()]
+    if not isinstance(value, abc.Collection) or isinstance(value, Iterator):
+        return ()  # looking at its items would use them up
+    item_hint = tuple[arguments] if origin is abc.ItemsView else arguments[0]  # pyright: ignore[reportInvalidTypeForm]
+    return ((item_hint, item, index) for index, item in enumerate(value))
+
+
+def _has_shape_and_dtype(value: object) -> bool:
+    return hasattr(value, "shape") and hasattr(value, "dtype")
+
+
+def _array_mismatch(hint: Hint, value: Any, path: str, axes: Axes) -> Mismatch | None:
+    try:
+        reason = axes.match(hint, value, path)
+    except AttributeError:
+        if not isinstance(value, eqx.Module) or _has_shape_and_dtype(value):
+            raise
+        name = type(value).__name__
+        fix = f"For a batch of modules, write jarp.Batch[{name}, {hint.dim_str!r}]."
+        return Mismatch(path, hint, value, f"{name} is not an array", fix)
+    if not reason:
+        return None
+    return Mismatch(path, hint, value, reason, is_array=eqx.is_array(value))
+
+
+@functools.cache
+def _beartype() -> Callable[[object, Hint], bool]:
+    # Importing beartype is slow, so it waits for the first check that needs it.
+    from beartype import BeartypeConf
+    from beartype.door import is_bearable
+    from beartype.roar import BeartypeException, BeartypeWarning
+
+    conf = BeartypeConf(is_pep484_tower=True)
+
+    def fits(value: object, hint: Hint) -> bool:
+        if typing.get_origin(hint) is type and typing.get_args(hint):
+            # beartype knows `type[A]` by its text, and so keeps the first class named A.
+            hint = typing.Type[typing.get_args(hint)]  # noqa: UP006
+        try:
+            with ignoring(BeartypeWarning):  # it warns about older spellings of a hint
+                return is_bearable(value, hint, conf=conf)
+        except BeartypeException:  # a hint that it cannot check, such as a protocol
+            return True
+
+    return fits
+
+
+def _beartype_mismatch(
+    hint: Hint, value: Any, path: str, axes: Axes
+) -> Mismatch | None:
+    try:
+        if hint is Any or type(value) is hint or _beartype()(value, hint):
+            return None
+    except jaxtyping.AnnotationError as error:  # from inside a `PyTree[...]`
+        axes.unresolved.append((hint, error))
+        return None
+    return Mismatch(path, hint, value)
 
 
 def _needs_undoing(choice: Hint) -> bool:
@@ -92,173 +142,206 @@ def _needs_undoing(choice: Hint) -> bool:
     return "PyTree" not in str(choice)  # a copy would lose the names of structures
 
 
-@dataclasses.dataclass
-class Compiler:
-    """Compiles the annotation of one argument or field.
+def _nearness(mismatch: Mismatch) -> tuple[int, bool, bool]:
+    return len(mismatch.path), mismatch.is_array, "size" in mismatch.reason
 
-    It takes a hint apart only to reach the containers, arrays and modules in it.
-    Whatever is left goes to beartype whole.
+
+class Check(NamedTuple):
+    """One annotation. Call it with a value, its path, and the axes known so far.
 
     Attributes:
-        names: Resolves the strings in the annotation.
-        axis_names: Collects the axis names that the annotation binds.
+        hint: The annotation.
+        names: Resolves the strings that are left in it.
         modules: What a module must satisfy: its class, also the shapes that it
             declares, or those with the caller's axis names.
-        reads_variables: Is set when an axis may be written as "{k}".
     """
 
+    hint: Hint
     names: Namespace
-    axis_names: set[str]
     modules: Literal["class", "shapes", "shared"] = "class"
-    reads_variables: bool = False
 
-    def compile(self, hint: Hint) -> Walk:
-        origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-        self.reads_variables |= "{" in str(hint) or _is_alias(origin or hint)
-        if _is_subclass(hint, jaxtyping.AbstractArray):
-            self.axis_names.update(bound_names(hint.dim_str))
-            return array_walk(hint)
-        if _is_subclass(hint, jaxtyping.PyTree):
-            return self._pytree(hint)
-        if origin in (typing.Union, types.UnionType):
-            return self._union(hint, arguments)
-        if origin is Annotated:
-            return self._annotated(hint, *arguments)
-        if origin in _CONTAINERS and arguments:
-            return self._container(hint, origin, arguments)
-        if _is_alias(origin or hint) or isinstance(hint, str | typing.ForwardRef):
-            # An alias may name itself, so each level is compiled when it is reached.
-            later = functools.cache(lambda: self.compile(self._expand(hint)))
-            return lambda value, path, axes: later()(value, path, axes)
-        if origin is typing.Final:
-            return self.compile(arguments[0])
-        if isinstance(hint, typing.NewType):
-            return self.compile(hint.__supertype__)
-        if isinstance(hint, TypeVar):
-            return self._variable(hint)
-        if hint is typing.Self:
-            return self.compile(self.names.self_type)
-        return self._leaf(hint, origin, arguments)
+    def of(self, hint: Hint) -> "Check":
+        return Check(hint, self.names, self.modules)
 
-    def _expand(self, hint: Hint) -> Hint:
-        alias = typing.get_origin(hint) or hint
-        if not _is_alias(alias):
-            return self.names.resolve(hint)
-        try:
-            value = alias.__value__
-        except NameError:
-            return Any
-        return _substitute(value, _type_arguments(alias, typing.get_args(hint)))
+    def written_axes(self) -> str:
+        """All the axes in the annotation, as one text."""
+        texts = []
+        for hint in self.names.nested(self.hint):
+            if is_subclass(hint, jaxtyping.AbstractArray) or isinstance(hint, Leading):
+                texts.append(hint.dim_str)
+            elif self.modules == "shared" and is_subclass(hint, eqx.Module):
+                texts.append(fields_of(hint).written_axes)
+        return " ".join(texts)
 
-    def _variable(self, hint: TypeVar) -> Walk:
-        with contextlib.suppress(NameError):  # bounds are evaluated when read
-            if choices := hint.__constraints__:
-                return self._union(" | ".join(map(hint_text, choices)), choices)
-            if hint.__bound__:
-                return self.compile(hint.__bound__)
-        return self.compile(Any)
+    def __call__(self, value: object, path: str, axes: Axes) -> Mismatch | None:
+        hint = self.hint
+        if type(value) is hint and hint.__module__ == "builtins":
+            return None  # the commonest case, as for each word of a vocabulary
+        if is_subclass(hint, jaxtyping.AbstractArray):
+            return _array_mismatch(hint, value, path, axes)
+        if is_subclass(hint, jaxtyping.PyTree):
+            return self._pytree(value, path, axes)
+        if is_union(hint):
+            return self._union(value, path, axes)
+        if typing.get_origin(hint) is Annotated:
+            return self._annotated(value, path, axes)
+        if typing.get_origin(hint) in _CONTAINERS and typing.get_args(hint):
+            return self._container(value, path, axes)
+        if (meaning := self.names.expand(hint)) is not hint:
+            return self.of(meaning)(value, path, axes)
+        if mismatch := _beartype_mismatch(hint, value, path, axes):
+            return mismatch
+        for base in _item_bases(hint):
+            if mismatch := self.of(base)(value, path, axes):
+                return mismatch
+        if self.modules != "class" and isinstance(value, eqx.Module):
+            return self._module(value, path, axes)
+        return None
 
-    def _leaf(self, hint: Hint, origin: Hint, arguments: tuple[Hint, ...]) -> Walk:
-        # A class may derive from a container hint, as in `class Row(list[int])`.
-        cls = origin or hint
-        is_container = isinstance(cls, type) and issubclass(cls, abc.Iterable)
-        bases = getattr(cls, "__orig_bases__", ()) if is_container else ()
-        values = _type_arguments(cls, arguments)
-        parts = [
-            self.compile(_substitute(base, values))
-            for base in bases
-            if isinstance(parent := typing.get_origin(base), type)
-            and issubclass(parent, abc.Iterable)
-        ]
-        if hint is not Any and not is_unpacked(hint):
-            parts.insert(0, beartype_walk(hint))
-        if self.modules != "class":
-            parts.append(module_walk(fields_of, self.modules == "shared"))
-        if self.modules == "shared" and _is_subclass(cls, eqx.Module):
-            self.axis_names.update(fields_of(cls).axis_names)
-        if len(parts) > 1:
-            return all_walk(*parts)
-        return parts[0] if parts else accept
+    def _container(self, value: object, path: str, axes: Axes) -> Mismatch | None:
+        items = _items(self.hint, value)
+        if items is None:
+            return Mismatch(path, self.hint, value)
+        for hint, item, key in items:
+            if mismatch := self.of(hint)(item, f"{path}.{key}", axes):
+                return mismatch
+        return None
 
-    def _union(self, hint: Hint, arguments: tuple[Hint, ...]) -> Walk:
-        choices = [choice for choice in arguments if choice is not types.NoneType]
-        walks = [self.compile(choice) for choice in choices]
-        for i, choice in enumerate(choices[:-1]):
-            if _needs_undoing(choice):
-                walks[i] = undone_if_refused(walks[i])
-        return union_walk(hint, walks, len(choices) < len(arguments))
+    def _union(self, value: object, path: str, axes: Axes) -> Mismatch | None:
+        """If no alternative fits, report the one that came nearest."""
+        arguments = typing.get_args(self.hint)
+        if value is None and types.NoneType in arguments:
+            return None
+        choices, mismatches = [x for x in arguments if x is not types.NoneType], []
+        for choice in choices:
+            check = self.of(choice)
+            if choice is not choices[-1] and _needs_undoing(choice):
+                mismatches.append(axes.try_out(check, value, path))
+            else:
+                mismatches.append(check(value, path, axes))
+            if mismatches[-1] is None:
+                return None
+        nearest = max(mismatches, key=_nearness)
+        if nearest.path != path:
+            return nearest
+        reason = nearest.reason if nearest.is_array else ""
+        return nearest._replace(hint=self.hint, reason=reason)
 
-    def _annotated(self, hint: Hint, inner: Hint, *notes: object) -> Walk:
-        *earlier, last = notes
-        rest: Hint = Annotated[(inner, *earlier)] if earlier else inner  # pyright: ignore[reportInvalidTypeForm]
+    def _annotated(self, value: object, path: str, axes: Axes) -> Mismatch | None:
+        inner, *earlier, last = typing.get_args(self.hint)
+        rest = self.of(Annotated[(inner, *earlier)] if earlier else inner)  # pyright: ignore[reportInvalidTypeForm]
         if isinstance(last, Leading):
-            modules = "shared" if self.modules == "shared" else "shapes"
-            self.axis_names.update(bound_names(last.axes))
-            member = Compiler(self.names, self.axis_names, modules).compile(rest)
-            return batch_walk(hint, last, member)
-        if type(last).__module__.startswith("beartype."):  # a validator
-            validate = beartype_walk(Annotated[object, last])
-            return all_walk(self.compile(rest), validate)
-        return self.compile(rest)
+            member = (
+                rest if self.modules == "shared" else rest._replace(modules="shapes")
+            )
+            return batch_mismatch(self.hint, member, value, path, axes)
+        mismatch = rest(value, path, axes)
+        if not mismatch and type(last).__module__.startswith(
+            "beartype."
+        ):  # a validator
+            return _beartype_mismatch(Annotated[object, last], value, path, axes)
+        return mismatch
 
-    def _container(self, hint: Hint, origin: type, arguments: tuple[Hint, ...]) -> Walk:
-        if origin is tuple:
-            parts = list(_tuple_parts(hint))
-            repeated = next((i for i, (_, many) in enumerate(parts) if many), None)
-            walks = [self.compile(part) for part, _ in parts]
-            return tuple_walk(hint, walks, repeated)
-        if origin in MAPPINGS:
-            key, item = self.compile(arguments[0]), self.compile(arguments[-1])
-            return mapping_walk(hint, key, item)
-        if origin is collections.Counter:
-            return mapping_walk(hint, self.compile(arguments[0]), accept)
-        item = tuple[arguments] if origin is abc.ItemsView else arguments[0]  # pyright: ignore[reportInvalidTypeForm]
-        return collection_walk(hint, self.compile(item))
-
-    def _pytree(self, hint: Hint) -> Walk:
+    def _pytree(self, value: object, path: str, axes: Axes) -> Mismatch | None:
         """jaxtyping checks a `PyTree[...]`, but sees no path, batch or field in it."""
-        leaf: Hint = getattr(hint, "leaftype", object)
+        leaf: Hint = getattr(self.hint, "leaftype", object)
         cls: Hint = leaf.__origin__ if typing.get_origin(leaf) is Annotated else leaf
-        is_array = _is_subclass(cls, jaxtyping.AbstractArray) and "?" not in cls.dim_str
-        if not is_array and not _is_subclass(cls, eqx.Module):
-            self.compile(leaf)  # for the axis names in it
-            return beartype_walk(hint)
-        # An array type may be a node itself, as a sparse matrix is.
-        whole = cls.array_type if is_array else cls
+        is_array = is_subclass(cls, jaxtyping.AbstractArray) and "?" not in cls.dim_str
+        if is_array or is_subclass(cls, eqx.Module):
+            # An array type may be a node itself, as a sparse matrix is.
+            walk = _leaves_walk(self.of(leaf), cls.array_type if is_array else cls)
+            mismatch = axes.try_out(walk, value, path)
+            if mismatch or self.hint.structure is None:
+                return mismatch
+        return _beartype_mismatch(self.hint, value, path, axes)
 
-        def is_leaf(x: object) -> bool:
-            return has_shape_and_dtype(x) if whole is Any else isinstance(x, whole)
-
-        leaves = undone_if_refused(leaves_walk(self.compile(leaf), is_leaf))
-        if hint.structure is None:
-            return leaves
-        return all_walk(leaves, beartype_walk(hint))
-
-
-def compile_hint(hint: Hint) -> Check:
-    """Turn a resolved annotation into a function that finds a mismatch."""
-    walk = Compiler(Namespace("a value", {}, {}), set()).compile(hint)
-    return lambda value: walk(value, "", Axes())
-
-
-_fields: weakref.WeakKeyDictionary[type, Fields] = weakref.WeakKeyDictionary()
+    def _module(self, module: eqx.Module, path: str, axes: Axes) -> Mismatch | None:
+        """Compare the arrays of a module with the shapes that its class declares."""
+        fields, state = fields_of(type(module)), vars(module)
+        own = Axes(fields.variables(module))
+        items = [
+            (_arrays_only(check), state[name], f"{path}.{name}")
+            for name, check in fields.checks.items()
+            if name in state and not isinstance(state[name], Box)
+        ]
+        if mismatch := own.run(lambda: own.check(items)):
+            batch = f"jarp.Batch[{type(module).__name__}, 'b']"
+            fix = f"If this is a batch, annotate it as {batch}, or call under vmap."
+            return mismatch._replace(fix=fix)
+        return axes.adopt(own) if self.modules == "shared" else None
 
 
+def _item_bases(hint: Hint) -> list[Hint]:
+    """The container hints that a class derives from, as in `class Row(list[int])`."""
+    bases = getattr(typing.get_origin(hint) or hint, "__orig_bases__", ())
+    return [substitute(x, hint) for x in bases if typing.get_origin(x) in _CONTAINERS]
+
+
+def _leaves_walk(leaf: Walk, cls: Hint) -> Walk:
+    def is_leaf(node: object) -> bool:
+        return _has_shape_and_dtype(node) if cls is Any else isinstance(node, cls)
+
+    def walk(value: object, path: str, axes: Axes) -> Mismatch | None:
+        for keys, x in jax.tree.leaves_with_path(value, is_leaf):
+            if mismatch := leaf(x, below(path, keys), axes):
+                is_hidden = any(p.is_hidden and p.value is x for p in parts(value))
+                return mismatch.hidden_in(path) if is_hidden else mismatch
+        return None
+
+    return walk
+
+
+def _arrays_only(field: Walk) -> Walk:
+    """Transforms put `None`, masks and tracers in any field, and that is no error."""
+
+    def walk(value: object, path: str, axes: Axes) -> Mismatch | None:
+        mismatch = field(value, path, axes)
+        return mismatch if mismatch and mismatch.is_array else None
+
+    return walk
+
+
+def _hiding(field: Walk) -> Walk:
+    def walk(value: object, path: str, axes: Axes) -> Mismatch | None:
+        mismatch = field(value, path, axes)
+        return mismatch and mismatch.hidden_in(path)
+
+    return walk
+
+
+class Fields(NamedTuple):
+    """The annotations of one module class."""
+
+    checks: Mapping[str, Walk]
+    written_axes: str
+
+    def variables(self, module: object) -> dict[str, object] | None:
+        """What an axis "{n}" reads. Inside `__init__`, some fields are not set yet."""
+        if "{" not in self.written_axes:  # a scope without variables opens much faster
+            return None
+        values = {n: getattr(module, n) for n in self.checks if hasattr(module, n)}
+        return {"self": module, **values}
+
+    def mismatch(self, module: object, values: Mapping[str, object]) -> Mismatch | None:
+        """Check `values`, by name, as fields of `module`."""
+        owner = type(module).__name__
+        axes = Axes(self.variables(module), self.written_axes)
+        items = [(self.checks[n], value, f"{owner}.{n}") for n, value in values.items()]
+        return axes.run(lambda: axes.check(items))
+
+
+@functools.lru_cache(maxsize=1024)
 def fields_of(cls: type) -> Fields:
-    """Compiled at first use, when the names defined below the class exist."""
-    if (known := _fields.get(cls)) is not None:
-        return known
-    walks, reads_fields, axis_names = {}, False, set()
+    """Read at first use, when the names defined below the class exist."""
+    checks, texts = {}, []
     for field in dataclasses.fields(cls):
-        name = field.name
-        owner = next((c for c in cls.__mro__ if _declares(c, name)), cls)
-        compiler = Compiler(Namespace.of_field(owner, name), axis_names)
+        owner = next((c for c in cls.__mro__ if _declares(c, field.name)), cls)
+        names = Namespace.of_field(owner, field.name)
         is_off = any(vars(c).get("__no_type_check__") for c in (cls, owner))
-        hint = Any if is_off else compiler.names.resolve(field.type)
-        walk = compiler.compile(hint)
-        walks[name] = walk if field.repr else hidden_walk(walk)
-        reads_fields |= compiler.reads_variables
-    return _fields.setdefault(cls, Fields(walks, reads_fields, axis_names))
+        check = Check(Any if is_off else names.resolve(field.type), names)
+        checks[field.name] = check if field.repr else _hiding(check)
+        texts.append(check.written_axes())
+    return Fields(checks, " ".join(texts))
 
 
 def _declares(cls: type, name: str) -> bool:

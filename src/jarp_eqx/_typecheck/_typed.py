@@ -3,7 +3,7 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast, overload
 
 import jaxtyping
@@ -16,9 +16,8 @@ from jarp_eqx._typecheck._annotations import (
     enclosing_names,
     signature_of,
 )
-from jarp_eqx._typecheck._axes import Axes, Mismatch, Walk
-from jarp_eqx._typecheck._hints import Compiler, is_unpacked
-from jarp_eqx._typecheck._walks import accept
+from jarp_eqx._typecheck._axes import Axes, Mismatch
+from jarp_eqx._typecheck._hints import Check, is_unpacked
 
 _F = TypeVar("_F", bound=Callable[..., object])
 
@@ -44,67 +43,59 @@ class _Contract:
         self.fn, self.share_axes = fn, share_axes
         self.name = getattr(fn, "__qualname__", type(fn).__name__)
         self.enclosing = enclosing_names(fn)
-        self.axis_names: set[str] = set()
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
         return signature_of(self.fn)
 
-    def _compile(
-        self, subject: str, annotation: Hint, is_variadic: bool = False
-    ) -> Walk:
+    def _check(self, subject: str, annotation: Hint) -> Check:
         names = Namespace.of_function(
             self.fn, f"{self.name}() {subject}", self.enclosing
         )
-        is_bare = annotation is inspect.Signature.empty
-        hint = Any if is_bare else names.resolve(annotation)
-        if is_variadic:
-            hint = tuple[hint] if is_unpacked(hint) else tuple[hint, ...]
-        modules = "shared" if self.share_axes else "class"
-        return Compiler(names, self.axis_names, modules).compile(hint)
+        hint = Any if annotation is self.signature.empty else names.resolve(annotation)
+        return Check(hint, names, "shared" if self.share_axes else "class")
 
     @functools.cached_property
-    def parameters(self) -> dict[str, Walk]:
-        return {
-            name: self._compile(
-                f"argument {name}", p.annotation, p.kind is p.VAR_POSITIONAL
-            )
-            for name, p in self.signature.parameters.items()
-        }
-
-    @functools.cached_property
-    def result(self) -> Walk:
+    def checks(self) -> dict[str, Check]:
+        """One for each parameter, and one for `"return"`."""
+        checks = {}
+        for name, parameter in self.signature.parameters.items():
+            checks[name] = each = self._check(f"argument {name}", parameter.annotation)
+            if parameter.kind is parameter.VAR_POSITIONAL:
+                hint = each.hint
+                checks[name] = each.of(
+                    tuple[hint] if is_unpacked(hint) else tuple[hint, ...]
+                )
         # Over `contextmanager`, the annotation is that of the generator inside.
-        inner = inspect.unwrap(self.fn)
+        inner, result = inspect.unwrap(self.fn), self.signature.return_annotation
         if any(test(inner) and not test(self.fn) for test in _SUSPENDING):
-            return accept
-        return self._compile("return value", self.signature.return_annotation)
+            result = Any
+        return checks | {"return": self._check("return value", result)}
 
-    def _items(self, given: Mapping[str, Any]) -> Iterator[tuple[Walk, object, str]]:
-        for name, value in given.items():
-            walk = self.parameters[name]
-            if self.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD:
-                yield from ((walk, x, f"argument {key}") for key, x in value.items())
-            else:
-                yield walk, value, f"argument {name}"
+    @functools.cached_property
+    def written_axes(self) -> str:
+        return " ".join(check.written_axes() for check in self.checks.values())
 
     def bind(
         self, args: tuple[object, ...], kwargs: Mapping[str, object]
-    ) -> tuple[Axes, list[tuple[Walk, object, str]]]:
+    ) -> tuple[Axes, list[tuple[Check, object, str]]]:
         """The axis names of a new call, and its arguments. Defaults are trusted."""
         try:
             bound = self.signature.bind(*args, **kwargs)
         except TypeError as error:
             raise TypeError(f"{self.name}() {error}") from None
-        items = list(self._items(bound.arguments))
-        _ = self.result  # an argument may use an axis name that only the result binds
+        items = []
+        for name, value in bound.arguments.items():
+            kind = self.signature.parameters[name].kind
+            named = value if kind is inspect.Parameter.VAR_KEYWORD else {name: value}
+            items += [(self.checks[name], x, f"argument {k}") for k, x in named.items()]
         bound.apply_defaults()
-        return Axes(bound.arguments, self.axis_names), items
+        return Axes(bound.arguments, self.written_axes), items
 
     def check_result(self, result: object, axes: Axes) -> Mismatch | None:
         if result is NotImplemented and self.name.endswith("__"):  # as from `__eq__`
             return None
-        return axes.check([(self.result, result, "return value")])
+        return axes.check([(self.checks["return"], result, "return value")])
 
     def require(self, mismatch: Mismatch | None) -> None:
         if mismatch:
