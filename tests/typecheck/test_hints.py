@@ -47,6 +47,10 @@ class Row(list[T]):
     pass
 
 
+class Ids(Row[int]):
+    pass
+
+
 class Wrong:
     """A value that fits none of the generated hints."""
 
@@ -149,6 +153,7 @@ def test_we_agree_with_beartype_where_it_has_nothing_to_sample(case, values):
         (tuple[int, Unpack[tuple[str, ...]], int], (1, "a", 2), (1, "a")),  # noqa: UP044
         (tuple[*tuple[int, str], int], (1, "a", 2), (1, "a", 2, 3)),
         (tuple[int, *Ts], (1, "a", None), ("a",)),
+        (Ids, Ids([1]), Ids([*range(50), "a"])),
         (set[int], {1, 2}, {*range(50), "a"}),
         (collections.Counter[str], collections.Counter("ab"), collections.Counter([1])),
         (NewType("Ids", list[int]), [1], [*range(50), "a"]),

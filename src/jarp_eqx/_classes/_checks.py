@@ -137,9 +137,8 @@ def _member_mismatch(module: eqx.Module, depths: Mapping[str, int]) -> Mismatch 
     data = {name: vars(module)[name] for name in depths if _arrays(module, name)}
 
     def check(*members: PyTree) -> Mismatch | None:
-        return _mismatch(
-            copy_with(module, dict(zip(data, members, strict=True))), depths
-        )
+        member = copy_with(module, dict(zip(data, members, strict=True)))
+        return _mismatch(member, depths)
 
     return on_one_member(check, list(data.values()), map(depths.__getitem__, data))
 

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -27,13 +28,14 @@ from jarp_eqx._text import short
 _T = TypeVar("_T")
 
 
-def _fields(module: Any) -> dict[str, dataclasses.Field[Any]]:
-    return {field.name: field for field in dataclasses.fields(module)}
+@functools.lru_cache(maxsize=1024)
+def _fields(cls: type) -> Mapping[str, dataclasses.Field[Any]]:
+    return {field.name: field for field in dataclasses.fields(cls)}
 
 
 def _converted(module: Any, name: Any, value: object) -> object:
     """Run the user's converter on a new value for a whole field."""
-    fields = _fields(module)
+    fields = _fields(type(module))
     if name not in fields:
         raise TypeError(
             f"{type(module).__name__} has no field {name!r}; its fields are "
@@ -45,7 +47,7 @@ def _converted(module: Any, name: Any, value: object) -> object:
 
 def _refuse_stale_fields(module: Any, changed: Collection[str]) -> None:
     """Raise if the constructor may have computed a field from those that change."""
-    cls, fields = type(module), _fields(module)
+    cls, fields = type(module), _fields(type(module))
     stale = [n for n, field in fields.items() if not field.init and n not in changed]
     if not stale or not any(fields[name].init for name in changed):
         return
@@ -75,7 +77,8 @@ def _change_fields(module: Any, changes: Mapping[str, object]) -> Any:
     return new
 
 
-def _new_value(all_parts: Sequence[Part], part: Part, value: object) -> object:
+def _new_value(all_parts: Sequence[Part], index: int, rule: Rule) -> object:
+    part, value = all_parts[index], rule.value
     parent = all_parts[part.parent]
     if part.parent < 0:
         return value
@@ -86,83 +89,55 @@ def _new_value(all_parts: Sequence[Part], part: Part, value: object) -> object:
     return value
 
 
-class _Draft:
-    """The parts of a tree while rules are applied to it, before anything is rebuilt.
+def _winners(
+    all_parts: Sequence[Part], rules: Sequence[Rule], placed_by: Mapping[str, int]
+) -> tuple[dict[int, int], set[int]]:
+    """Decide what to replace next.
 
-    A later rule may name something inside the value of an earlier one. So the new
-    values are spliced into the list of parts, and the rules are resolved again.
+    Args:
+        all_parts: The parts of the tree.
+        rules: The rules, which go by their numbers.
+        placed_by: The rule that put each new value in place, by path. Only later rules
+            apply inside that value.
 
-    Attributes:
-        all_parts: The parts, with those of the new values in place of the old ones.
-        placed_by: For each part, the number of the rule that put it there, or -1.
-        matched: The numbers of the rules that have named a part.
+    Returns:
+        The last rule for each of the outermost parts, and all rules that have matched.
     """
-
-    def __init__(self, tree: PyTree, rules: Sequence[Rule]) -> None:
-        self.rules, self.opens = rules, opener(rules)
-        self.all_parts = parts(tree, opens=self.opens)
-        self.placed_by = [-1] * len(self.all_parts)
-        self.matched: set[int] = set()
-
-    def winners(self) -> dict[int, int]:
-        """The outermost parts that are yet to be replaced, each with its last rule."""
-        naming = collections.defaultdict(list)
-        by_rule = resolve(self.rules, self.all_parts, None)
-        for number, matches in enumerate(by_rule.values()):
-            for match in matches:
-                if number > self.placed_by[match.position]:
-                    naming[match.position].append(number)
-        winners, winner, replaced = {}, -1, range(0)
-        for index in sorted(naming):
-            if index not in replaced:
-                winners[index] = winner = naming[index][-1]
-                replaced = subtree(self.all_parts, index)
-            # A later rule has to match in the new value, where it would have an effect.
-            self.matched.update(n for n in naming[index] if n <= winner)
-        return winners
-
-    def splice(self, winners: Mapping[int, int]) -> None:
-        old_parts, old_placed_by = self.all_parts, self.placed_by
-        self.all_parts, self.placed_by = [], []
-        moved_to, replaced = {-1: -1}, range(0)
-        for index, part in enumerate(old_parts):
-            if index in replaced:
-                continue
-            moved_to[index] = start = len(self.all_parts)
-            inserted = [part._replace(parent=moved_to[part.parent])]
-            if index in winners:
-                replaced = subtree(old_parts, index)
-                value = _new_value(old_parts, part, self.rules[winners[index]].value)
-                top, *inside = parts(value, part.path, opens=self.opens)
-                inserted[0] = inserted[0]._replace(value=value, is_node=top.is_node)
-                inserted += [
-                    x._replace(parent=start + x.parent, depth=part.depth + x.depth)
-                    for x in inside
-                ]
-            self.all_parts += inserted
-            self.placed_by += [winners.get(index, old_placed_by[index])] * len(inserted)
-
-    def finish(self) -> PyTree:
-        new = {}
-        for index, part in enumerate(self.all_parts):
-            number = self.placed_by[index]
-            is_start = number > (self.placed_by[part.parent] if index else -1)
-            # A new value that has changes of its own is rebuilt from those.
-            if is_start and all(
-                self.placed_by[i] == number for i in subtree(self.all_parts, index)
-            ):
-                new[index] = part.value
-        return with_changes(self.all_parts, new, _change_fields)
+    naming = collections.defaultdict(list)
+    for number, matches in enumerate(resolve(rules, all_parts, None).values()):
+        for match in matches:
+            naming[match.position].append(number)
+    winners, matched, replaced = {}, set(), range(0)
+    applied, winner = {-1: -1}, -1
+    for index, part in enumerate(all_parts):
+        applied[index] = max(applied[part.parent], placed_by.get(part.path, -1))
+        numbers = [n for n in naming.get(index, ()) if n > applied[index]]
+        if numbers and index not in replaced:
+            winners[index] = winner = numbers[-1]
+            replaced = subtree(all_parts, index)
+        # A later rule has to match in the new value, where it would have an effect.
+        matched.update(number for number in numbers if number <= winner)
+    return winners, matched
 
 
 def _apply(tree: PyTree, rules: Sequence[Rule]) -> PyTree:
-    draft = _Draft(tree, rules)
-    while winners := draft.winners():
-        draft.splice(winners)
-    for number, rule in enumerate(rules):
-        if number not in draft.matched:
-            raise matches_nothing(rule, draft.all_parts, "replace")
-    return draft.finish()
+    opens, placed_by, unmatched = opener(rules), {}, set(range(len(rules)))
+    is_done = False
+    while not is_done:
+        all_parts = parts(tree, opens=opens)
+        winners, matched = _winners(all_parts, rules, placed_by)
+        unmatched -= matched
+        values = {i: _new_value(all_parts, i, rules[n]) for i, n in winners.items()}
+        # A later rule may name something inside a new value, which takes another round.
+        is_done = not any(
+            is_tree_node(type(values[index])) and number < len(rules) - 1
+            for index, number in winners.items()
+        )
+        if is_done and unmatched:
+            raise matches_nothing(rules[min(unmatched)], all_parts, "replace")
+        tree = with_changes(all_parts, values, _change_fields)
+        placed_by |= {all_parts[index].path: n for index, n in winners.items()}
+    return tree
 
 
 def replace(obj: _T, changes: ByRule | None = None, /, **fields: object) -> _T:

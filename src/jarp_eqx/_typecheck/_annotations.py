@@ -160,12 +160,9 @@ class Namespace(NamedTuple):
             # An alias may refer to itself, and a string may be part of a `Literal`.
             if id(hint) not in seen and not isinstance(hint, str | typing.ForwardRef):
                 seen[id(hint)] = hint
-                meaning = self.expand(typing.get_origin(hint) or hint)
-                pending += (
-                    meaning,
-                    getattr(hint, "leaftype", Any),
-                    *typing.get_args(hint),
-                )
+                pending += typing.get_args(hint)
+                pending.append(self.expand(typing.get_origin(hint) or hint))
+                pending.append(getattr(hint, "leaftype", Any))  # of a `PyTree[...]`
         return seen.values()
 
 

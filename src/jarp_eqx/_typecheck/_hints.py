@@ -112,7 +112,7 @@ def _beartype() -> Callable[[object, Hint], bool]:
 
     def fits(value: object, hint: Hint) -> bool:
         if typing.get_origin(hint) is type and typing.get_args(hint):
-            # beartype knows `type[A]` by its text, and so keeps the first class named A.
+            # beartype knows `type[A]` by its text, and so keeps the first class A.
             hint = typing.Type[typing.get_args(hint)]  # noqa: UP006
         try:
             with ignoring(BeartypeWarning):  # it warns about older spellings of a hint
@@ -123,9 +123,7 @@ def _beartype() -> Callable[[object, Hint], bool]:
     return fits
 
 
-def _beartype_mismatch(
-    hint: Hint, value: Any, path: str, axes: Axes
-) -> Mismatch | None:
+def _other_mismatch(hint: Hint, value: Any, path: str, axes: Axes) -> Mismatch | None:
     try:
         if hint is Any or type(value) is hint or _beartype()(value, hint):
             return None
@@ -189,7 +187,7 @@ class Check(NamedTuple):
             return self._container(value, path, axes)
         if (meaning := self.names.expand(hint)) is not hint:
             return self.of(meaning)(value, path, axes)
-        if mismatch := _beartype_mismatch(hint, value, path, axes):
+        if mismatch := _other_mismatch(hint, value, path, axes):
             return mismatch
         for base in _item_bases(hint):
             if mismatch := self.of(base)(value, path, axes):
@@ -231,15 +229,13 @@ class Check(NamedTuple):
         inner, *earlier, last = typing.get_args(self.hint)
         rest = self.of(Annotated[(inner, *earlier)] if earlier else inner)  # pyright: ignore[reportInvalidTypeForm]
         if isinstance(last, Leading):
-            member = (
-                rest if self.modules == "shared" else rest._replace(modules="shapes")
-            )
-            return batch_mismatch(self.hint, member, value, path, axes)
+            if self.modules == "class":
+                rest = rest._replace(modules="shapes")
+            return batch_mismatch(self.hint, rest, value, path, axes)
         mismatch = rest(value, path, axes)
-        if not mismatch and type(last).__module__.startswith(
-            "beartype."
-        ):  # a validator
-            return _beartype_mismatch(Annotated[object, last], value, path, axes)
+        is_validator = type(last).__module__.startswith("beartype.")
+        if is_validator and not mismatch:
+            return _other_mismatch(Annotated[object, last], value, path, axes)
         return mismatch
 
     def _pytree(self, value: object, path: str, axes: Axes) -> Mismatch | None:
@@ -253,7 +249,7 @@ class Check(NamedTuple):
             mismatch = axes.try_out(walk, value, path)
             if mismatch or self.hint.structure is None:
                 return mismatch
-        return _beartype_mismatch(self.hint, value, path, axes)
+        return _other_mismatch(self.hint, value, path, axes)
 
     def _module(self, module: eqx.Module, path: str, axes: Axes) -> Mismatch | None:
         """Compare the arrays of a module with the shapes that its class declares."""
@@ -274,7 +270,8 @@ class Check(NamedTuple):
 def _item_bases(hint: Hint) -> list[Hint]:
     """The container hints that a class derives from, as in `class Row(list[int])`."""
     bases = getattr(typing.get_origin(hint) or hint, "__orig_bases__", ())
-    return [substitute(x, hint) for x in bases if typing.get_origin(x) in _CONTAINERS]
+    iterable = (base for base in bases if hasattr(typing.get_origin(base), "__iter__"))
+    return [substitute(base, hint) for base in iterable]
 
 
 def _leaves_walk(leaf: Walk, cls: Hint) -> Walk:

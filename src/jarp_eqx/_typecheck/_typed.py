@@ -49,9 +49,8 @@ class _Contract:
         return signature_of(self.fn)
 
     def _check(self, subject: str, annotation: Hint) -> Check:
-        names = Namespace.of_function(
-            self.fn, f"{self.name}() {subject}", self.enclosing
-        )
+        subject = f"{self.name}() {subject}"
+        names = Namespace.of_function(self.fn, subject, self.enclosing)
         hint = Any if annotation is self.signature.empty else names.resolve(annotation)
         return Check(hint, names, "shared" if self.share_axes else "class")
 
@@ -62,10 +61,8 @@ class _Contract:
         for name, parameter in self.signature.parameters.items():
             checks[name] = each = self._check(f"argument {name}", parameter.annotation)
             if parameter.kind is parameter.VAR_POSITIONAL:
-                hint = each.hint
-                checks[name] = each.of(
-                    tuple[hint] if is_unpacked(hint) else tuple[hint, ...]
-                )
+                items = each.hint if is_unpacked(each.hint) else (each.hint, ...)
+                checks[name] = each.of(tuple[items])  # pyright: ignore[reportInvalidTypeForm]
         # Over `contextmanager`, the annotation is that of the generator inside.
         inner, result = inspect.unwrap(self.fn), self.signature.return_annotation
         if any(test(inner) and not test(self.fn) for test in _SUSPENDING):
