@@ -1,5 +1,6 @@
 """Eager calls of `jarp.lax`, argument checks included."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -41,6 +42,22 @@ def eager_calls():
             "`jax.lax`": lambda f=theirs, args=args: f(*args),
         }
         compare(f"`{name}`, outside jit", contenders)
+
+
+def carried_module():
+    class Clock(eqx.Module):
+        t: float
+        dt: float
+
+    def tick(i, clock):
+        return Clock(clock.t + clock.dt, clock.dt)
+
+    clock = Clock(0.0, 0.1)
+    contenders = {
+        "ours": lambda: jarp.fori_loop(0, 4, tick, clock),
+        "`jax.lax`": lambda: jax.lax.fori_loop(0, 4, tick, clock),
+    }
+    compare("`fori_loop` outside jit, a module of Python floats", contenders)
 
 
 def large_carries():

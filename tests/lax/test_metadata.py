@@ -1,3 +1,4 @@
+import concurrent.futures
 import traceback
 
 import equinox as eqx
@@ -298,3 +299,16 @@ def test_if_tracing_every_number_does_not_help_the_first_error_stands():
     with pytest.raises(ValueError, match="negative steps") as caught:
         lax.cond(True, check, check, Search(-1))
     assert caught.value.__context__ is None
+
+
+def test_threads_share_a_trace_that_is_still_being_compiled():
+    def body(i, state):
+        return state | {"x": state["x"] + 1}
+
+    def work(x):
+        return lax.fori_loop(0, 2, body, {"x": x, "tag": "a"})
+
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(work, range(32))) == [
+            {"x": x + 2, "tag": "a"} for x in range(32)
+        ]

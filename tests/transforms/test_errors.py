@@ -194,3 +194,15 @@ class TestTracerInText:
     def test_is_an_error_where_nothing_falls_back(self, text, transform):
         with pytest.raises(TypeError, match="formatted into a string"):
             transform(text)(jnp.ones(1))
+
+
+def test_jax_names_the_branches_whose_shapes_differ():
+    def short(arg1, *rest):
+        return {"x": arg1[:1], "tag": "a"}
+
+    def long(*args):
+        return {"x": args[0], "tag": "a"}
+
+    with pytest.raises(TypeError, match=r"at path \.x has type float32\[1\]") as caught:
+        lax.cond(True, short, long, jnp.ones(2), 0)
+    assert f"true_fun is short at {__file__}" in str(caught.value)

@@ -55,11 +55,26 @@ class TestSameMetadata:
         assert [f(jnp.ones(()), wrap(k)) for k in (0.0, -0.0)] == [np.inf, -np.inf]
 
 
-def test_a_fresh_nan_traces_once():
-    body = counted(lambda x, k: x * k)
+@pytest.mark.parametrize("carrier", ["argument", "static()", "eqx.field"])
+def test_a_fresh_nan_traces_once(carrier):
+    wrap, read = CARRIERS[carrier]
+    body = counted(lambda x, k: x * read(k))
     f = jarp.filter_jit(body)
-    assert all(jnp.isnan(f(X, float("nan"))).all() for _ in range(5))
+    assert all(jnp.isnan(f(X, wrap(float("nan")))).all() for _ in range(5))
     assert len(body.calls) == 1
+
+
+def test_static_argnums_sees_a_list_that_was_changed_in_a_static_class():
+    f = jax.jit(lambda config: jnp.array(config.axes[0]), static_argnums=0)
+
+    @jarp.frozen_static
+    class Config:
+        axes: list
+
+    config = Config([1])
+    assert f(config) == 1
+    config.axes[0] = 2
+    assert [f(config), f(Config([2])), f(Config([1]))] == [2, 2, 1]
 
 
 def test_numpy_changed_in_place():

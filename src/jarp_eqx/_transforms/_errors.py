@@ -133,15 +133,18 @@ def posing_as(
 ) -> Callable[..., _T]:
     """Give `run` the name and source line of `fn`, and these argument names.
 
-    JAX words its errors from the innermost function that it traces.
+    JAX words its errors from the innermost function that it traces. The result does not
+    keep `fn` alive.
     """
-    code = underlying(fn)
+    source = underlying(fn)
+    source = inspect.unwrap(source.__call__ if isinstance(source, type) else source)
     posing: Any = lambda *args: run(*args)  # noqa: E731
-    posing.__wrapped__ = code.__call__ if isinstance(code, type) else code
+    code, name = getattr(source, "__code__", None), name_of(fn)
+    posing.__wrapped__ = types.SimpleNamespace(__code__=code, __name__=name)
     posing.__signature__ = inspect.Signature(
         list(map(_PathParameter, names)), __validate_parameters__=False
     )
-    return named(posing, name_of(fn))
+    return named(posing, name)
 
 
 def trace_as(

@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import pkgutil
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import (
     Any,
     Concatenate,
@@ -61,7 +61,8 @@ class _Stage:
     _stage: Any
     _arrange: Arrange
     _make_call: MakeCall
-    _skeleton: Skeleton
+    _key: Hashable
+    _metadata: object  # `_key` contains ids, so keep these objects alive
     _outline: Outline
 
 
@@ -75,7 +76,7 @@ class Compiled(_Stage):
     def __call__(self, /, *args: object, **kwargs: object) -> PyTree:
         call = self._make_call(args, kwargs)
         arrays, skeleton = split(call)
-        if skeleton != self._skeleton:
+        if skeleton.key() != self._key:
             differences = changes(self._outline, outline(call)) or ["other metadata"]
             raise TypeError(
                 f"This function was compiled for other arguments: {differences[0]}. "
@@ -194,8 +195,8 @@ class FilterJit(eqx.Module):
         arrays, skeleton = split(call)
         jit: EquinoxJit = self._find(call, skeleton).compiled
         stage, arrange = jit.lower(arrays, skeleton.metadata)
-        hash(skeleton)  # takes its key now, before the metadata can change
-        return Lowered(stage, arrange, self._as_call, skeleton, outline(call))
+        key, metadata = skeleton.key(), skeleton.metadata
+        return Lowered(stage, arrange, self._as_call, key, metadata, outline(call))
 
     def __get__(
         self, instance: object, owner: type | None = None

@@ -9,10 +9,10 @@ from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
 from jarp_eqx._core._arrays import MAX_FUSED, stack_arrays
+from jarp_eqx.lax._callback import Callback, Role
 from jarp_eqx.lax._checks import Expect, refuse, require
 from jarp_eqx.lax._dispatch import dispatch
 from jarp_eqx.lax._python import PythonCall
-from jarp_eqx.lax._tracing import Callback, Role
 
 _T = TypeVar("_T")
 

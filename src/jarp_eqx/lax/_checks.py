@@ -39,9 +39,10 @@ def require(subject: str, value: object, expect: Expect) -> None:
 def _fits(value: Any, expect: Expect) -> bool:
     if expect is Expect.FUNCTION:
         return callable(value)
+    _, kinds, ndims = expect.value
+    if type(value) is int or jax.export.is_symbolic_dim(value):
+        return _INTEGER in kinds and 0 in ndims
     if isinstance(value, NUMBERS):
         value = np.asarray(value)
-    elif not isinstance(value, ARRAY_TYPES):
-        return jax.export.is_symbolic_dim(value) and _fits(0, expect)
-    _, kinds, ndims = expect.value
-    return kind_rank(value.dtype) in kinds and value.ndim in ndims
+    is_array = isinstance(value, ARRAY_TYPES)
+    return is_array and kind_rank(value.dtype) in kinds and value.ndim in ndims

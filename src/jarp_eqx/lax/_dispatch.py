@@ -23,9 +23,10 @@ from jarp_eqx._transforms._fallback import (
     failure_of,
     with_fallback,
 )
+from jarp_eqx.lax._attempt import Attempt, InJax
+from jarp_eqx.lax._callback import Callback, NumbersChanged
 from jarp_eqx.lax._operands import Operands, is_number
 from jarp_eqx.lax._python import PythonCall
-from jarp_eqx.lax._tracing import Attempt, Callback, InJax, NumbersChanged
 
 InPython = Callable[[Sequence[Callable[..., Any]], PythonCall], PyTree]
 
@@ -51,8 +52,8 @@ def dispatch(
         has_xs: Whether the last operand is mapped over.
         has_index: Whether the callbacks take a loop's index before the operands.
     """
-    operands = Operands(trees, has_xs)
-    first = Attempt(callbacks, operands, has_index)
+    operands = Operands(trees, has_xs, has_index)
+    first = Attempt(callbacks, operands)
 
     def failure() -> Failure:
         return failure_of(first.program, operands.traced)
@@ -63,7 +64,7 @@ def dispatch(
     def holding(held: Set[int]) -> PyTree:
         while True:
             try:
-                attempt = Attempt(callbacks, Operands(trees, has_xs, held), has_index)
+                attempt = Attempt(callbacks, Operands(trees, has_xs, has_index, held))
                 result = attempt.run(in_jax)
             except NumbersChanged as changed:
                 held = held - changed.positions
@@ -79,6 +80,7 @@ def dispatch(
         except Exception as error:
             if not operands.numbers or isinstance(error, MetadataChanged):
                 raise
+            # Raised outside this block, the next error is not chained to this one.
             errors = [error]
         try:
             return holding(set(operands.numbers))

@@ -8,10 +8,11 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, PyTree
 
 from jarp_eqx._core._contexts import Mode, checkpoint_mode
+from jarp_eqx.lax._callback import Callback, Role
 from jarp_eqx.lax._checks import Expect, require
 from jarp_eqx.lax._dispatch import dispatch
+from jarp_eqx.lax._operands import Packed
 from jarp_eqx.lax._python import PythonCall
-from jarp_eqx.lax._tracing import Callback, Packed, Role
 
 _Carry = TypeVar("_Carry")
 _Functions = Sequence[Callable[..., Any]]

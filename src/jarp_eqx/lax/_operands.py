@@ -4,19 +4,21 @@ It gets all that it would trace by itself: arrays and Python numbers. The except
 numbers in modules, which stay metadata if they lie in `xs` or if they are `held`.
 """
 
-from collections.abc import Iterator, Sequence, Set
-from itertools import compress
+import dataclasses
+from collections.abc import Hashable, Iterable, Iterator, Sequence, Set
+from itertools import compress, islice
+from typing import Any
 
 import equinox as eqx
 import jax
-from jax.extend.core import Jaxpr, jaxprs_in_params, primitives
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 from jarp_eqx._core._arrays import NUMBERS, PyTreeDef, flatten
+from jarp_eqx._core._paths import leaf_paths
 from jarp_eqx._core._skeleton import TRACED_TYPES, split_leaves
 
 
-def is_number(leaf: object) -> bool:
+def is_number(leaf: Any) -> bool:
     """Whether this is a Python number, or the symbolic length that stands for one."""
     if isinstance(leaf, TRACED_TYPES):  # as `np.float64` is, though it is a float too
         return False
@@ -48,27 +50,35 @@ def module_numbers(leaves: Sequence[object], treedef: PyTreeDef) -> dict[int, ty
     return {i: cls for i in positions if (cls := classes[i])}
 
 
-def forwarded_inputs(jaxpr: Jaxpr, num_inputs: int) -> list[int | None]:
-    """For each output of a program, which of its last inputs it is, if it is one.
+@dataclasses.dataclass
+class Packed:
+    """The traced leaves of a tree, which JAX gets in the tree's place.
 
-    A value counts as untouched when it has only passed through `jit` or `checkpoint`.
+    JAX shows `paths` in its errors, and refuses two branches whose `form` differs.
     """
-    inputs = jaxpr.invars[len(jaxpr.invars) - num_inputs :]
-    sources: dict[int, int | None] = {id(var): i for i, var in enumerate(inputs)}
-    for equation in jaxpr.eqns:
-        if equation.primitive in (primitives.jit_p, primitives.remat_p):
-            (inner,) = jaxprs_in_params(equation.params)
-            inner_sources = forwarded_inputs(inner, len(equation.invars))
-            for var, i in zip(equation.outvars, inner_sources, strict=True):
-                if i is not None:
-                    sources[id(var)] = sources.get(id(equation.invars[i]))
-    return [sources.get(id(var)) for var in jaxpr.outvars]
+
+    leaves: Sequence[Array]
+    paths: tuple[str, ...]
+    form: Hashable = None
+
+
+jax.tree_util.register_pytree_with_keys(
+    Packed,
+    lambda node: (zip(node.paths, node.leaves, strict=True), (node.paths, node.form)),
+    lambda data, leaves: Packed(list(leaves), *data),
+    lambda node: (node.leaves, (node.paths, node.form)),
+)
+
+
+def paths_of(tree: PyTree, is_traced: Iterable[bool]) -> tuple[str, ...]:
+    return tuple(path and f".{path}" for path in compress(leaf_paths(tree), is_traced))
 
 
 class Operands:
     """The trees that one call gives its callbacks, split for `jax.lax`.
 
-    A loop's carry is the first tree. With `has_xs`, the last tree is mapped over.
+    A loop's carry is the first tree. With `has_xs`, the last tree is mapped over. With
+    `has_index`, the callbacks take a loop's index before the trees.
 
     Attributes:
         held: The positions of the module numbers that are to stay metadata.
@@ -79,9 +89,14 @@ class Operands:
     """
 
     def __init__(
-        self, trees: tuple[PyTree, ...], has_xs: bool, held: Set[int] = frozenset()
+        self,
+        trees: tuple[PyTree, ...],
+        has_xs: bool,
+        has_index: bool,
+        held: Set[int] = frozenset(),
     ) -> None:
-        self.trees, self.has_xs, self.held = trees, has_xs, held
+        self.trees, self.held = trees, held
+        self.has_xs, self.has_index = has_xs, has_index
         self.leaves, treedef = flatten(trees)
         self.sizes = [child.num_leaves for child in treedef.children()]
         self.numbers: dict[int, type] = {}
@@ -100,10 +115,27 @@ class Operands:
                 self._classes_in_xs.add(cls)
         self.traced, self.skeleton = split_leaves(self.leaves, treedef, self.is_traced)
 
-    @property
-    def positions(self) -> list[int]:
-        """The position among all leaves of each traced leaf."""
-        return list(compress(range(len(self.leaves)), self.is_traced))
+    def fill(self, traced: Sequence[object]) -> tuple[PyTree, ...]:
+        """Copies of the trees, with these values for their traced leaves."""
+        return self.skeleton.snapshot().fill(traced)
+
+    def paths(self) -> list[tuple[str, ...]]:
+        """For each tree, the paths of its traced leaves."""
+        flags = iter(self.is_traced)
+        masks = [list(islice(flags, size)) for size in self.sizes]
+        return list(map(paths_of, self.trees, masks))
+
+    def traced_numbers(self) -> dict[int, type]:
+        """Those of `numbers` that are traced, by their index in `traced`."""
+        positions = enumerate(compress(range(len(self.leaves)), self.is_traced))
+        return {i: self.numbers[p] for i, p in positions if p in self.numbers}
+
+    def protected_floats(self) -> dict[int, type]:
+        """The `traced_numbers` that a training step must not take for weights."""
+        if self.held or not self.jax_would_refuse:
+            return {}
+        numbers = self.traced_numbers().items()
+        return {i: cls for i, cls in numbers if isinstance(self.traced[i], float)}
 
     @property
     def jax_would_refuse(self) -> bool:

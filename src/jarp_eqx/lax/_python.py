@@ -20,6 +20,7 @@ from jarp_eqx._core._arrays import (
 from jarp_eqx._core._diff import first_difference, match
 from jarp_eqx._core._skeleton import split
 from jarp_eqx._transforms._fallback import as_jax_leaf, as_seen_by_jax
+from jarp_eqx.lax._callback import unpair
 from jarp_eqx.lax._operands import (
     Operands,
     is_number,
@@ -27,7 +28,6 @@ from jarp_eqx.lax._operands import (
     module_numbers,
     owners,
 )
-from jarp_eqx.lax._tracing import unpair
 
 
 class PythonCall:

@@ -1,0 +1,185 @@
+"""One attempt to run a call through `jax.lax`.
+
+JAX gets a stand-in for each callback, and only the traced leaves of each tree. A
+stand-in lives as long as its callback, so JAX's own cache decides when to trace again.
+"""
+
+import contextvars
+import itertools
+import types
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.core
+from jaxtyping import PyTree
+
+from jarp_eqx._core._arrays import abstract
+from jarp_eqx._core._metadata import fingerprint, is_hashable, same
+from jarp_eqx._core._skeleton import split
+from jarp_eqx._transforms._errors import posing_as, positional_names
+from jarp_eqx._transforms._program import Program, find_program, own_copies
+from jarp_eqx.lax._callback import Callback, Returned, Role, mismatch, trace_callback
+from jarp_eqx.lax._operands import Operands, Packed
+
+# Takes the stand-ins and the packed operands, and calls `jax.lax`.
+InJax = Callable[[Sequence[Callable[..., Any]], Sequence[Packed]], PyTree]
+
+
+class _StandIn:
+    """The function that JAX gets for a callback, and what its traces returned.
+
+    The function finds the callback in the running attempt, so that JAX's cache keeps
+    no callback alive.
+    """
+
+    def __init__(self, callback: Callback, operands: Operands) -> None:
+        self.renew(callback, operands)
+
+    def renew(self, callback: Callback, operands: Operands) -> None:
+        """Make JAX forget its traces, by giving it a function that it has not seen."""
+        key = self.key = id(callback.fn), callback.role
+        names = positional_names(callback.fn, operands.has_index + len(operands.trees))
+        self.function = posing_as(
+            callback.fn, lambda *args: _running.get().trace(key, args), names
+        )
+        self.returned: Returned | None = None
+
+
+class _Plan(NamedTuple):
+    stand_ins: list[_StandIn]
+    paths: list[tuple[str, ...]]
+
+
+def _program_for(
+    callbacks: Sequence[Callback],
+    operands: Operands,
+    kind: Hashable,
+    build: Callable[[], object],
+) -> Program:
+    """Find what is kept for these very callbacks, and operands of this form.
+
+    As in JAX, a new object is a new callback, even a method bound to an equal module.
+    JAX refuses a callback that is unhashable, such as a module that holds arrays. Its
+    arrays become constants of the trace, so nothing is kept for it.
+    """
+    fns, roles = zip(*callbacks, strict=True)
+    if not all(map(is_hashable, fns)):
+        return Program(operands.skeleton, build())
+    shapes = tuple(getattr(leaf, "shape", ()) for leaf in operands.traced)
+    contents = [split(fn)[1].key() for fn in fns if type(fn) is not types.FunctionType]
+    key = kind, roles, operands.has_index, shapes, *contents
+    return find_program(operands.skeleton, key, build, only_for=fns)
+
+
+class Attempt:
+    """One call of `jax.lax`, for one choice of the leaves to trace."""
+
+    def __init__(self, callbacks: Sequence[Callback], operands: Operands) -> None:
+        self._callbacks, self._operands = callbacks, operands
+        self._traced_now: dict[tuple[int, Role], Returned] = {}
+        kind = _Plan, *operands.numbers
+        self.program = _program_for(callbacks, operands, kind, self._plan)
+        plan: _Plan = self.program.compiled
+        self._stand_ins, self._paths = plan
+
+    def _plan(self) -> _Plan:
+        operands = self._operands
+        kind = _StandIn, *operands.protected_floats()
+
+        def stand_in(callback: Callback) -> _StandIn:
+            build = lambda: _StandIn(callback, operands)  # noqa: E731
+            return _program_for([callback], operands, kind, build).compiled
+
+        return _Plan(list(map(stand_in, self._callbacks)), operands.paths())
+
+    def run(self, in_jax: InJax) -> PyTree:
+        leaves = iter(own_copies(self._operands.traced))
+        packed = [Packed([*itertools.islice(leaves, len(p))], p) for p in self._paths]
+        functions = [stand_in.function for stand_in in self._stand_ins]
+        token = _running.set(self)
+        try:
+            arrays = jax.tree.leaves(in_jax(functions, packed))
+        except TypeError:
+            self._compare_branches(self._returned())
+            raise
+        finally:
+            _running.reset(token)
+            returned = self._returned()
+            if self._traced_now:
+                self._renew_ambiguous()
+        for index, value in self._untouched(returned).items():
+            arrays[index] = value
+        return returned[0].result.fill(arrays, self._operands.skeleton.metadata)
+
+    def trace(self, key: tuple[int, Role], args: Sequence[Any]) -> PyTree:
+        position = [stand_in.key for stand_in in self._stand_ins].index(key)
+        stand_in, callback = self._stand_ins[position], self._callbacks[position]
+        result, returned = trace_callback(callback, self._operands, args)
+        # Stored at once, since another thread may get this trace from JAX's cache. If
+        # a loop is traced twice for its weak dtypes, the second trace counts.
+        if stand_in.returned in (None, self._traced_now.get(key)):
+            stand_in.returned = returned
+        self._traced_now[key] = returned
+        return result
+
+    def _returned(self) -> list[Returned]:
+        """What each callback returned: in this call, or in the trace that JAX kept."""
+        return [
+            returned
+            for stand_in in self._stand_ins
+            if (returned := self._traced_now.get(stand_in.key, stand_in.returned))
+            and stand_in.key[1] is not Role.CONDITION
+        ]
+
+    def _renew_ambiguous(self) -> None:
+        """Forget two traces that disagree, as with and without 64-bit types.
+
+        A later call could not tell which of them JAX has picked.
+        """
+        for callback, stand_in in zip(self._callbacks, self._stand_ins, strict=True):
+            old, new = stand_in.returned, self._traced_now.get(stand_in.key)
+            if old and new and not _agree(old, new):
+                stand_in.renew(callback, self._operands)
+
+    def _untouched(self, returned: Sequence[Returned]) -> dict[int, object]:
+        """The numbers that every callback handed back, by their index in the output."""
+        operands, first = self._operands, returned[0]
+        numbers = operands.traced_numbers() if first.forwarded else {}
+        untouched: dict[int, object] = {}
+        for index, source in first.forwarded.items():
+            value = operands.traced[source]
+            # A tracer may stand for a number of an enclosing loop.
+            if (source in numbers or isinstance(value, jax.core.Tracer)) and all(
+                other.forwarded.get(index) == source for other in returned
+            ):
+                untouched[index] = value
+        if self._callbacks[0].role is Role.BRANCH:
+            # A held number is metadata, for which an equal value is the same value.
+            identify = fingerprint if operands.held else id
+            for index, value in first.constants.items():
+                if len({identify(r.constants.get(index)) for r in returned}) == 1:
+                    untouched[index] = value
+        return untouched
+
+    def _compare_branches(self, returned: Sequence[Returned]) -> None:
+        """Say how two branches differ, if that is why JAX refused them."""
+        other = next((r for r in returned if r.form != returned[0].form), None)
+        if other is None:
+            return
+
+        def look_at(one: Returned, look: Callable[[PyTree], TypeError]) -> TypeError:
+            skeleton = one.result.skeleton(self._operands.skeleton.metadata)
+            return skeleton.inspect(list(map(abstract, one.avals)), look)
+
+        raise look_at(
+            returned[0], lambda a: look_at(other, lambda b: mismatch(a, b, "branches"))
+        ) from None
+
+
+def _agree(a: Returned, b: Returned) -> bool:
+    has_same_numbers = a.forwarded == b.forwarded and same(a.constants, b.constants)
+    return a.form == b.form and has_same_numbers
+
+
+_running: contextvars.ContextVar[Attempt] = contextvars.ContextVar("jarp_eqx.lax")
