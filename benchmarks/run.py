@@ -36,6 +36,7 @@ GROUPS = {
     "paths": [paths.by_path, paths.many_rules, paths.batches],
     "lax": [
         control_flow.eager_calls,
+        control_flow.carried_module,
         control_flow.large_carries,
         control_flow.first_true_index,
     ],

@@ -84,10 +84,11 @@ def options(**changes: Unpack[Options]) -> Iterator[None]:
 
     Other Parameters:
         typecheck (bool): Whether annotations are checked. On by default.
-        fallback (str): What to do when JAX cannot trace a callback: run it in
-            Python and `"warn"` (the default), do so but stay `"silent"`, or
-            `"raise"`. That also reaches a fallback compiled into our own
-            `filter_jit` or loops, but not one compiled into a `jax.jit`.
+        fallback (str): What to do when JAX cannot trace a callback. `"warn"`, the
+            default, runs it in Python with a warning, and `"silent"` without one.
+            `"raise"` raises the error. Under `"raise"`, `filter_jit` and the loops
+            trace again, so that they find a fallback in a program that they compiled
+            before. A plain `jax.jit` does not.
         explain_retrace (bool): Whether to log why a function is traced again.
             Off by default.
 

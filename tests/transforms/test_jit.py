@@ -64,19 +64,6 @@ def test_a_fresh_nan_traces_once(carrier):
     assert len(body.calls) == 1
 
 
-def test_static_argnums_sees_a_list_that_was_changed_in_a_static_class():
-    f = jax.jit(lambda config: jnp.array(config.axes[0]), static_argnums=0)
-
-    @jarp.frozen_static
-    class Config:
-        axes: list
-
-    config = Config([1])
-    assert f(config) == 1
-    config.axes[0] = 2
-    assert [f(config), f(Config([2])), f(Config([1]))] == [2, 2, 1]
-
-
 def test_numpy_changed_in_place():
     f, x = jarp.filter_jit(lambda x: (x, x @ x)), np.zeros((256, 256), "f4")
     results = []

@@ -56,9 +56,8 @@ class _Source:
     def require_same(self, name: str, value: object, is_leaf: bool = False) -> None:
         key = leaf_key if is_leaf else fingerprint
         differs = f"{key.__name__}({name}) != {self.constant(key(value))}"
-        watched = (
-            anchors(value) if is_leaf else ()
-        )  # the guard must not keep them alive
+        # The guard must not keep these alive, so it knows them by id.
+        watched = anchors(value) if is_leaf else ()
         if len(watched) == 1:
             self.refuse(f"id({name}) != {id(value)}")
         elif watched or can_change(value):
@@ -77,10 +76,11 @@ class _Source:
         elif cls is tuple or cls is list:
             keys = range(len(node))
         else:
-            node, data = flatten_one_level(node)
+            children, data = flatten_one_level(node)
             pair = self.variable(f"one_level({name})")
             self.require_same(f"{pair}[1]", data)
-            name, keys = self.variable(f"list({pair}[0])"), range(len(node := [*node]))
+            name, node = self.variable(f"list({pair}[0])"), list(children)
+            keys = range(len(node))
         self.refuse(f"len({name}) != {len(keys)}")
         return [(self.variable(f"{name}[{key!r}]"), node[key]) for key in keys]
 
@@ -100,8 +100,13 @@ class _Source:
         return [(self.variable(f"{name}[{key!r}]"), state[key]) for key in children]
 
 
+def _in_order(leaves: list[tuple[tuple[int, ...], str]]) -> str:
+    """The source of a tuple of these variables, in JAX's order of leaves."""
+    return "(" + "".join(f"{name}, " for _, name in sorted(leaves)) + ")"
+
+
 def guard_for(tree: PyTree) -> Guard | None:
-    """Write the guard of a tree. It holds while the `anchors` of its leaves live."""
+    """Write the guard of a tree. It is valid while its leaves' `anchors` are alive."""
     source, arrays, metadata = _Source(), [], []
     # Breadth first, so that a changed argument is noticed before a model is opened.
     pending: collections.deque[tuple[tuple[int, ...], str, object]]
@@ -121,8 +126,7 @@ def guard_for(tree: PyTree) -> Guard | None:
             except KeyError:  # a module with a field that was never set
                 return None
             pending += [((*position, i), *child) for i, child in children]
-    found = ("".join(f"{name}, " for _, name in sorted(x)) for x in (arrays, metadata))
-    lines = [*source.lines, "return ({}), ({})".format(*found)]
+    lines = [*source.lines, f"return {_in_order(arrays)}, {_in_order(metadata)}"]
     body = "".join(f"  {line}\n" for line in lines)
     exec(f"def guard(v0):\n try:\n{body} except KeyError: return", source.names)
     return cast(Guard, source.names.pop("guard"))

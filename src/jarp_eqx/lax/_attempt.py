@@ -145,7 +145,7 @@ class Attempt:
     def _untouched(self, returned: Sequence[Returned]) -> dict[int, object]:
         """The numbers that every callback handed back, by their index in the output."""
         operands, first = self._operands, returned[0]
-        numbers = operands.traced_numbers() if first.forwarded else {}
+        numbers = operands.traced_numbers() if operands.numbers else {}
         untouched: dict[int, object] = {}
         for index, source in first.forwarded.items():
             value = operands.traced[source]

@@ -15,21 +15,23 @@ from jaxtyping import Array, PyTree
 
 from jarp_eqx._core._arrays import NUMBERS, PyTreeDef, flatten
 from jarp_eqx._core._paths import leaf_paths
-from jarp_eqx._core._skeleton import TRACED_TYPES, split_leaves
+from jarp_eqx._core._skeleton import TRACED_TYPES, roles_of, split_leaves
 
 
 def is_number(leaf: Any) -> bool:
     """Whether this is a Python number, or the symbolic length that stands for one."""
-    if isinstance(leaf, TRACED_TYPES):  # as `np.float64` is, though it is a float too
-        return False
+    if type(leaf) is float or type(leaf) is bool:
+        return True
     if type(leaf) is int:  # one that is too wide, such as a hash, cannot be traced
         bits = 8 * jax.dtypes.canonicalize_dtype(int).itemsize
         return -(2 ** (bits - 1)) <= leaf < 2 ** (bits - 1)
+    if isinstance(leaf, TRACED_TYPES):  # as `np.float64` is, though it is a float too
+        return False
     return isinstance(leaf, NUMBERS) or jax.export.is_symbolic_dim(leaf)
 
 
 def is_traceable(leaf: object) -> bool:
-    return isinstance(leaf, TRACED_TYPES) or is_number(leaf)
+    return is_number(leaf) or isinstance(leaf, TRACED_TYPES)
 
 
 def owners(treedef: PyTreeDef, outer: type | None = None) -> Iterator[type | None]:
@@ -101,19 +103,21 @@ class Operands:
         self.sizes = [child.num_leaves for child in treedef.children()]
         self.numbers: dict[int, type] = {}
         self._classes_in_xs: set[type] = set()
-        self.is_traced = [True] * len(self.leaves)
-        self.traced, self.skeleton = split_leaves(self.leaves, treedef)
-        if not self.skeleton.roles.has_metadata:  # there are only arrays
-            return
+        roles = roles_of(tuple(map(type, self.leaves)))
+        self.is_traced = list(roles.is_array)
+        if roles.has_metadata:
+            self._trace_numbers(treedef)
+        self.traced, self.skeleton = split_leaves(self.leaves, treedef, self.is_traced)
+
+    def _trace_numbers(self, treedef: PyTreeDef) -> None:
         self.is_traced = list(map(is_traceable, self.leaves))
-        xs_start = len(self.leaves) - (self.sizes[-1] if has_xs else 0)
+        xs_start = len(self.leaves) - (self.sizes[-1] if self.has_xs else 0)
         for position, cls in module_numbers(self.leaves, treedef).items():
-            self.is_traced[position] = position < xs_start and position not in held
+            self.is_traced[position] = position < xs_start and position not in self.held
             if position < xs_start:
                 self.numbers[position] = cls
             else:
                 self._classes_in_xs.add(cls)
-        self.traced, self.skeleton = split_leaves(self.leaves, treedef, self.is_traced)
 
     def fill(self, traced: Sequence[object]) -> tuple[PyTree, ...]:
         """Copies of the trees, with these values for their traced leaves."""
