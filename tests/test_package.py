@@ -13,14 +13,14 @@ SOURCE = ROOT / "src" / "jarp_eqx"
 PUBLIC = {
     jarp: """
         Batch Builder
-        FallbackWarning Module Structure array auto composite cond define
+        FallbackWarning Module Structure Uncertainty array auto composite cond define
         derived fallback_jit
         field filter_checkpoint filter_eval_shape filter_grad filter_hessian
         filter_jacfwd filter_jacrev filter_jit filter_jvp filter_make_jaxpr
         filter_value_and_grad filter_vjp filter_vmap filtered first_true_index
         fori_loop frozen frozen_static lax load_state_dict optimizer options
         parameters partial ravel replace set_options
-        state_dict static switch trace tree typed while_loop
+        state_dict static switch trace tree typed uncertainty while_loop
     """,
     jarp.lax: "cond first_true_index fori_loop map scan switch while_loop",
     jarp.trace: """
@@ -34,7 +34,7 @@ PUBLIC = {
 
 # A layer imports only from itself and from those after it.
 LAYERS = """
-    __init__ trace lax _transforms _parameters _ravel _classes tree
+    __init__ trace lax _transforms _uncertainty _parameters _ravel _classes tree
     _typecheck _core _text _options _internals
 """.split()  # noqa: SIM905
 

@@ -32,6 +32,8 @@ from jarp_eqx._transforms._filtered import filtered
 from jarp_eqx._transforms._grad import filter_grad, filter_value_and_grad
 from jarp_eqx._transforms._jit import fallback_jit, filter_jit
 from jarp_eqx._typecheck import Batch, typed
+from jarp_eqx._uncertainty._analysis import uncertainty
+from jarp_eqx._uncertainty._result import Uncertainty
 from jarp_eqx.lax import cond, first_true_index, fori_loop, switch, while_loop
 
 __version__ = "0.2.0"
@@ -42,6 +44,7 @@ __all__ = [
     "FallbackWarning",
     "Module",
     "Structure",
+    "Uncertainty",
     "array",
     "auto",
     "composite",
@@ -82,5 +85,6 @@ __all__ = [
     "trace",
     "tree",
     "typed",
+    "uncertainty",
     "while_loop",
 ]

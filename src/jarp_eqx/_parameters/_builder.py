@@ -173,15 +173,20 @@ class Builder(Generic[_T]):
 
     def _untied(self, params: PyTree) -> dict[str, Array]:
         """The natural value of every array that is not tied, by path."""
-        recipe, by_path = self._recipe, self._by_path(params)
+        maps, by_path = self._maps, self._by_path(params)
+        return self._with_fixed(
+            {p: maps[p](u) if p in maps else u for p, u in by_path.items()}
+        )
+
+    def _with_fixed(self, free: Mapping[str, Array]) -> dict[str, Array]:
+        """Add the fixed arrays and entries to the natural values of the free ones."""
+        recipe = self._recipe
         values = {
             path: _in_dtype(x, recipe.arrays[path][1]) if is_python_number(x) else x
             for path, x in self._fixed.items()
         }
-        for path, x in by_path.items():
-            if path in self._maps:
-                x = _in_dtype(self._maps[path](x), recipe.arrays[path][1])
-            mask = recipe.masks.get(path)
+        for path, x in free.items():
+            x, mask = _in_dtype(x, recipe.arrays[path][1]), recipe.masks.get(path)
             values[path] = x if mask is None else mask.put(x, values[path])
         return values
 
