@@ -31,6 +31,7 @@ from jarp_eqx._typecheck._annotations import (
 from jarp_eqx._typecheck._axes import Axes, Mismatch, Walk
 from jarp_eqx._typecheck._batch import Leading, batch_mismatch
 
+_SCALARS = (str, int, float, bool)
 _MAPPINGS = (
     *(dict, collections.OrderedDict, collections.defaultdict, collections.ChainMap),
     *(abc.Mapping, abc.MutableMapping),
@@ -135,7 +136,7 @@ def _other_mismatch(hint: Hint, value: Any, path: str, axes: Axes) -> Mismatch |
 
 def _needs_undoing(choice: Hint) -> bool:
     """Whether to try an alternative of a union on a copy of the axes."""
-    if isinstance(choice, type) and choice.__module__ in ("builtins", "jaxtyping"):
+    if choice in _SCALARS or is_subclass(choice, jaxtyping.AbstractArray):
         return False  # it binds all of its names or none
     return "PyTree" not in str(choice)  # a copy would lose the names of structures
 
@@ -173,7 +174,7 @@ class Check(NamedTuple):
 
     def __call__(self, value: object, path: str, axes: Axes) -> Mismatch | None:
         hint = self.hint
-        if type(value) is hint and hint.__module__ == "builtins":
+        if type(value) is hint and hint in _SCALARS:
             return None  # the commonest case, as for each word of a vocabulary
         if is_subclass(hint, jaxtyping.AbstractArray):
             return _array_mismatch(hint, value, path, axes)
