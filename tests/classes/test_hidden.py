@@ -111,3 +111,17 @@ def test_a_module_that_contains_itself_has_no_table_and_breaks_nothing():
     with pytest.raises(RecursionError, match="contains itself"):
         node._repr_html_()
     assert jax.jit(lambda x: x + 1)(1.0) == 2
+
+
+@pytest.mark.parametrize("wrap", [str, lambda x: {x: 1}, lambda x: [(x,)]])
+@pytest.mark.parametrize("field", FIELDS.values(), ids=FIELDS)
+def test_the_log_of_retraces_and_the_error_of_a_compiled_function(field, wrap):
+    cls = client(field())
+    first, second = cls(wrap("sesame-1")), cls(wrap("sesame-2"))
+    call = jarp.filter_jit(lambda client: client.w)
+    compiled = call.lower(first).compile()
+    with jarp.options(explain_retrace=True):
+        texts = told(call, second), told(compiled, second)
+    for text in texts:
+        assert "client.token" in text
+        assert "sesame" not in text

@@ -265,6 +265,7 @@ def test_arrays_in_an_object_that_is_no_pytree_are_not_dropped(cls):
         (eqx.nn.Dropout(0.3), eqx.nn.Dropout(0.5)),
         ({"lr": [0.1]}, {"lr": [0.2]}),
         (list(range(300)), [0] * 300),
+        ({"ids": list(range(300))}, {"ids": [0] * 300}),
     ],
 )
 def test_the_numbers_inside_an_auto_field_are_loaded(saved, other):
@@ -313,11 +314,15 @@ class TestStaticValues:
             (jarp.auto, "rbf", "matern"),
             (jarp.auto, "unit", 2.0),
             (jarp.auto, None, 128),
+            (jarp.auto, {1, 2}, {1, 3}),
+            (jarp.auto, ("mean", 2.0), ("sum", 2.0)),
+            (jarp.auto, ["a"] * 300, ["b"] * 300),
+            (jarp.static, list(range(300)), [0] * 300),
         ],
     )
     def test_so_is_one_that_no_array_can_hold(self, marker, saved, other):
         make = kernel(marker(default=None))
-        with pytest.raises(ValueError, match="setting: the static value is"):
+        with pytest.raises(ValueError, match=r"setting\S*: the static value is"):
             load_state_dict(make(other), state_dict(make(saved)))
 
     def test_a_filtered_model_loads_into_a_whole_one(self):

@@ -4,19 +4,19 @@ import dataclasses
 import enum
 import logging
 import types
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from jarp_eqx._classes._static_record import RECORD_KEY, is_compared
-from jarp_eqx._core._arrays import NUMBERS
+from jarp_eqx._classes._static_record import RECORD_KEY
+from jarp_eqx._core._arrays import NUMBERS, is_shaped
 from jarp_eqx._core._metadata import attributes_of, is_flat
 from jarp_eqx._core._paths import Part, holds_nodes, parts, same_path, shown, subtree
-from jarp_eqx._core._rules import DottedKey, Rule, are_rules, read_rules
+from jarp_eqx._core._rules import DottedKey
 from jarp_eqx._core._selection import Selection, spread
 from jarp_eqx._text import short
 
@@ -25,73 +25,76 @@ class _Use(enum.IntEnum):
     """What loading does with a part. What is below it gets at least the same."""
 
     LOADED = 0  # a leaf, or what an `auto()` field holds
-    COMPARED = 1  # what a static field holds, and a string in any field
+    COMPARED = 1  # what a static field holds, and a setting that no array can hold
     IGNORED = 2  # the same, with `compare=False` or `repr=False`
 
 
-def _has_no_array_form(field: Part) -> bool:
-    """Whether a field holds a setting that cannot be loaded, and so is compared.
-
-    A `None` counts only in `auto()`. Elsewhere `eqx.filter` may have left it.
-    """
-    is_auto = field.declared is not None and field.declared.role == "auto"
-    return isinstance(field.value, str) or (is_auto and field.value is None)
+def _holds_numbers(value: object) -> bool:
+    if not isinstance(value, dict | list | tuple):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return any(type(item) in NUMBERS for item in items)
 
 
-def _is_static(part: Part, parent: Part, field: dataclasses.Field[Any]) -> bool:
-    if _has_no_array_form(part):
+def _is_setting(part: Part, parent: Part, field: dataclasses.Field[Any] | None) -> bool:
+    """Whether a part is compared, though what holds it is loaded."""
+    if part.in_metadata and not part.is_node:
+        is_plain = isinstance(part.value, str | set | frozenset | list | tuple | dict)
+        if is_plain and not _holds_numbers(part.value):  # so no key could store it
+            return True
+    if field is None:
+        return False
+    if isinstance(part.value, str):
         return True
-    if part.declared is not None:
-        return part.declared.role == "static"
-    return field.metadata.get("static") or not parent.in_metadata
+    if part.declared is not None and part.declared.role in ("static", "auto"):
+        # A `None` counts only in `auto()`. Elsewhere `eqx.filter` may have left it.
+        return part.declared.role == "static" or part.value is None
+    return field.metadata.get("static") or (part.in_metadata and not parent.in_metadata)
 
 
-def _use_of(part: Part, parent: Part, above: _Use) -> _Use:
-    field = getattr(type(parent.value), "__dataclass_fields__", {}).get(part.name)
-    if field is None or not (part.in_metadata or _has_no_array_form(part)):
-        return above
-    # The marker of a `StateIndex` is its path, which depends on what holds the model.
-    if isinstance(parent.value, eqx.nn.StateIndex):
-        return _Use.IGNORED
-    if above is _Use.LOADED and not _is_static(part, parent, field):
-        return above
-    if part.is_hidden or not is_compared(field):
-        return _Use.IGNORED
-    return max(above, _Use.COMPARED)
-
-
-def _uses(all_parts: Sequence[Part]) -> list[_Use]:
-    uses = [_Use.LOADED]
-    for part in all_parts[1:]:
-        uses.append(_use_of(part, all_parts[part.parent], uses[part.parent]))
-    return uses
+def _uses(all_parts: Sequence[Part]) -> tuple[list[_Use], set[int]]:
+    """The use of each part, and the indices of those that go into the record."""
+    uses, recorded = [_Use.LOADED], set()
+    for index, part in enumerate(all_parts[1:], start=1):
+        parent, use = all_parts[part.parent], uses[part.parent]
+        field = getattr(type(parent.value), "__dataclass_fields__", {}).get(part.name)
+        is_field_of_setting = use is _Use.COMPARED and field is not None
+        is_new_setting = use is _Use.LOADED and _is_setting(part, parent, field)
+        if is_field_of_setting or is_new_setting:
+            # A `StateIndex` holds its own path, which depends on what holds the model.
+            is_skipped = part.is_hidden or type(parent.value) is eqx.nn.StateIndex
+            if is_skipped or (field is not None and not field.compare):
+                use = _Use.IGNORED
+            else:
+                use = _Use.COMPARED
+                recorded.add(index)
+        uses.append(use)
+    return uses, recorded
 
 
 def _walk(tree: PyTree) -> list[Part]:
-    """The parts of a tree. A large collection is opened only if it may be saved."""
+    """The parts of a tree. A large collection is opened only if it has to be saved."""
     all_parts = parts(tree, opens=holds_nodes)
-    closed = {
+    to_open = {
         part.path
-        for part, use in zip(all_parts, _uses(all_parts), strict=True)
+        for part, use in zip(all_parts, _uses(all_parts)[0], strict=True)
         if use is _Use.LOADED and not part.is_node and _holds_numbers(part.value)
     }
-    if not closed:
+    if not to_open:
         return all_parts
-    return parts(tree, opens=lambda path, x: path in closed or holds_nodes(path, x))
+    return parts(tree, opens=lambda path, x: path in to_open or holds_nodes(path, x))
 
 
-def _holds_numbers(value: object) -> bool:
-    items = value.values() if isinstance(value, dict) else value
-    is_collection = isinstance(value, dict | list | tuple)
-    return is_collection and not set(NUMBERS).isdisjoint(map(type, items))  # pyright: ignore[reportArgumentType]
+def _is_weight(part: Part) -> bool:
+    return part.is_leaf and (is_shaped(part.value) or isinstance(part.value, jax.Ref))
 
 
 def _has_key(part: Part, use: _Use) -> bool:
-    if part.is_array or (part.is_leaf and isinstance(part.value, jax.Ref)):
-        return True
+    if type(part.value) not in NUMBERS:
+        return _is_weight(part)
     # Of the static numbers, those in our own markers have keys beside the record.
     is_marked = part.declared is not None and part.declared.role != "plain"
-    return type(part.value) in NUMBERS and (use is _Use.LOADED or is_marked)
+    return use is _Use.LOADED or is_marked
 
 
 # What these refer to belongs to the program, and not to one object.
@@ -125,15 +128,10 @@ def _refuse_buried_arrays(part: Part, caller: str) -> None:
         )
 
 
-def _read_selection(given: object) -> list[Rule] | None:
-    is_rules = isinstance(given, Mapping | Iterator) or are_rules(given)
-    return read_rules(given, "select= or exclude=") if is_rules else None
-
-
 def _covered(all_parts: Sequence[Part], selection: Selection, subject: str) -> set[int]:
     """The indices of all the parts that a selection covers, fixed ones included."""
     covered: set[int] = set()
-    for _, match, value in spread(all_parts, selection, subject, _read_selection):
+    for _, match, value in spread(all_parts, selection, subject):
         if not isinstance(value, bool | np.bool_ | None):
             raise TypeError(
                 f"{subject} takes patterns, classes, predicates or a tree of bools, "
@@ -152,20 +150,16 @@ def _with_ancestors(all_parts: Sequence[Part], indices: Iterable[int]) -> set[in
     return marked
 
 
-def _metadata_beside(all_parts: Sequence[Part], chosen: set[int]) -> Iterator[int]:
-    """The numbers and static values of each module that holds a chosen part."""
+def _settings_beside(all_parts: Sequence[Part], chosen: set[int]) -> set[int]:
+    """All that has no arrays in it, and lies in a module that holds a chosen part."""
     holders = _with_ancestors(all_parts, chosen)
-    leaves = (index for index, part in enumerate(all_parts) if part.is_leaf)
-    with_leaves = _with_ancestors(all_parts, leaves)
-    # A module without leaves, such as a configuration, belongs to the one above it.
-    owners = [-1]
-    for index, part in enumerate(all_parts[1:], start=1):
+    weights = (index for index, part in enumerate(all_parts) if _is_weight(part))
+    with_weights, beside = _with_ancestors(all_parts, weights), set()
+    for index, part in enumerate(all_parts):
         is_module = isinstance(all_parts[part.parent].value, eqx.Module)
-        is_owner = is_module and part.parent in with_leaves
-        owners.append(part.parent if is_owner else owners[part.parent])
-        is_weight = part.is_array or isinstance(part.value, jax.Ref)
-        if owners[index] in holders and not is_weight:
-            yield index
+        if index not in with_weights and is_module and part.parent in holders:
+            beside.update(subtree(all_parts, index))
+    return beside
 
 
 def _part_for_key(root: Part, key: str) -> Part:
@@ -177,75 +171,66 @@ def _part_for_key(root: Part, key: str) -> Part:
     )
 
 
-def _only_patterns(selection: Selection) -> bool:
-    many = isinstance(selection, list | tuple | set | frozenset)
-    return all(isinstance(x, str) for x in (selection if many else [selection]))
+def _choose(
+    all_parts: list[Part],
+    other_keys: Sequence[str],
+    select: Selection,
+    exclude: Selection,
+    caller: str,
+) -> tuple[list[int], list[str]]:
+    """The indices of the chosen parts, and those of the other keys that are chosen."""
+    others = dict(enumerate(other_keys, start=len(all_parts)))
+    nameable = all_parts + [_part_for_key(all_parts[0], key) for key in other_keys]
+    chosen = set(range(len(nameable)))
+    if select is not None:
+        chosen = _covered(nameable, select, f"{caller}(select=)")
+        chosen |= _settings_beside(all_parts, chosen)
+        # Only a pattern can judge a bare key. For any other rule, all of them count.
+        rules = select if isinstance(select, list | tuple | set) else [select]
+        can_judge = all(isinstance(rule, str) for rule in rules)
+        chosen |= {i for i in others if others[i].endswith(RECORD_KEY) or not can_judge}
+    if exclude is not None:
+        chosen -= _covered(nameable, exclude, f"{caller}(exclude=)")
+    return sorted(chosen - others.keys()), [others[i] for i in others if i in chosen]
 
 
-class Contents(NamedTuple):
-    """What is to be saved or loaded.
+class Contents:
+    """What is to be saved or loaded, of a tree and of the `state_keys` that it lacks.
 
     Attributes:
         all_parts: The parts of the tree.
         keys: For each chosen key, the index of its part.
-        static: The chosen static values, by path.
+        static: The chosen values that are compared, by path.
         has_values: Whether the whole tree has anything to load.
         unexpected: The keys of the state that are in the choice, but not in the tree.
         records: The keys of the state's records of static values, unless excluded.
     """
 
-    all_parts: list[Part]
-    keys: dict[str, int]
-    static: dict[str, Any]
-    has_values: bool
-    unexpected: list[str]
-    records: list[str]
-
-
-def contents(
-    tree: PyTree,
-    select: Selection,
-    exclude: Selection,
-    caller: str,
-    state_keys: Sequence[str],
-) -> Contents:
-    """Apply a choice to a tree, and to those of the `state_keys` that it lacks."""
-    all_parts = _walk(tree)
-    uses = _uses(all_parts)
-    with_key = [i for i, part in enumerate(all_parts) if _has_key(part, uses[i])]
-    known = {all_parts[index].path for index in with_key}
-    only_in_state = (key for key in state_keys if key not in known)
-    foreign = dict(enumerate(only_in_state, start=len(all_parts)))
-    nameable = all_parts + [_part_for_key(all_parts[0], k) for k in foreign.values()]
-    records = {index for index, key in foreign.items() if key.endswith(RECORD_KEY)}
-
-    chosen = set(range(len(nameable)))
-    if select is not None:
-        chosen = _covered(nameable, select, f"{caller}(select=)")
-        chosen.update(_metadata_beside(all_parts, chosen), records)
-        if not _only_patterns(select):  # no class or predicate can judge a bare key
-            chosen.update(foreign)
-    if exclude is not None:
-        chosen -= _covered(nameable, exclude, f"{caller}(exclude=)")
-
-    keys, static = {}, {}
-    for index, part in enumerate(all_parts):
-        if index not in chosen or uses[index] is _Use.IGNORED:
-            continue
-        if _has_key(part, uses[index]):
-            if part.path in keys:
-                raise same_path(part.path)
-            keys[part.path] = index
-        elif uses[index] is _Use.LOADED and not part.is_node:
-            _refuse_buried_arrays(part, caller)
-        is_field = dataclasses.is_dataclass(all_parts[part.parent].value)
-        if uses[index] is _Use.COMPARED and is_field:
-            static[part.path] = part.value
-    return Contents(
-        all_parts,
-        keys,
-        static,
-        has_values=any(uses[index] is _Use.LOADED for index in with_key),
-        unexpected=[foreign[i] for i in sorted((chosen & foreign.keys()) - records)],
-        records=[foreign[index] for index in sorted(records & chosen)],
-    )
+    def __init__(
+        self,
+        tree: PyTree,
+        select: Selection,
+        exclude: Selection,
+        caller: str,
+        state_keys: Iterable[str],
+    ) -> None:
+        self.all_parts = all_parts = _walk(tree)
+        uses, recorded = _uses(all_parts)
+        with_key = {i for i, part in enumerate(all_parts) if _has_key(part, uses[i])}
+        self.has_values = any(uses[index] is _Use.LOADED for index in with_key)
+        known = {all_parts[index].path for index in with_key}
+        others = [key for key in state_keys if key not in known]
+        chosen, others = _choose(all_parts, others, select, exclude, caller)
+        self.records = [key for key in others if key.endswith(RECORD_KEY)]
+        self.unexpected = [key for key in others if not key.endswith(RECORD_KEY)]
+        self.static: dict[str, Any] = {}
+        self.keys: dict[str, int] = {}
+        for index in chosen:
+            part = all_parts[index]
+            if index in recorded:
+                self.static[part.path] = part.value
+            if index in with_key and uses[index] is not _Use.IGNORED:
+                if self.keys.setdefault(part.path, index) != index:
+                    raise same_path(part.path)
+            elif uses[index] is _Use.LOADED and not part.is_node:
+                _refuse_buried_arrays(part, caller)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import equinox as eqx
 from jaxtyping import PyTree
 
-from jarp_eqx._classes._state_contents import Contents, contents
+from jarp_eqx._classes._state_contents import Contents
 from jarp_eqx._classes._static_record import (
     RECORD_KEY,
     compare_record,
@@ -55,7 +55,7 @@ def state_dict(
         >>> list(jarp.state_dict({"head": Head([1.0], [0.0], 2)}, exclude="**.bias"))
         ['head.weight', 'head.heads', '__static__']
     """
-    chosen = contents(tree, select, exclude, "state_dict", [RECORD_KEY])
+    chosen = Contents(tree, select, exclude, "state_dict", [RECORD_KEY])
     if chosen.has_values and not chosen.keys:
         raise ValueError("state_dict: select= and exclude= leave nothing to save.")
     state = {
@@ -78,26 +78,26 @@ def _set_fields(module: eqx.Module, changes: dict[str, Any]) -> eqx.Module:
     return copy_with(module, values)
 
 
-def _read_values(
+def _read(
     chosen: Contents, state: Mapping[str, Any]
 ) -> tuple[dict[int, object], dict[str, str]]:
-    """The new values by the index of their part, and what does not fit by key."""
-    new, misfits = {}, {}
+    """The new values by the index of their part, and what does not fit by path."""
+    new, misfits, compared = {}, {}, dict(chosen.static)
     for key, index in chosen.keys.items():
-        if key not in state:
-            continue
         like = chosen.all_parts[index].value
         try:
-            value = loaded_form(key, state[key], like)
+            value = loaded_form(key, state[key], like) if key in state else like
         except Misfit as misfit:
             misfits[key] = str(misfit)
             continue
-        if value is like:
-            continue
-        if key in chosen.static:
+        if value is not like and key in chosen.static:
             misfits[key] = static_differs(like, repr(value))
-        else:
+        elif value is not like:
             new[index] = value
+        elif key not in state and type(like) in NUMBERS:
+            compared[key] = like  # it may have been a `None` or a string when saved
+    for key in chosen.records:
+        misfits |= compare_record(key, state[key], compared)
     return new, misfits
 
 
@@ -145,23 +145,6 @@ def _refuse_other_units(absent: Iterable[str], state: Mapping[str, Any]) -> None
             )
 
 
-def _compare_records(chosen: Contents, state: Mapping[str, Any]) -> dict[str, str]:
-    """Say how the static values differ from those that were saved, by path."""
-    # A number that the state lacks may have been a `None` or a string then.
-    lacking = {
-        key: chosen.all_parts[index].value
-        for key, index in chosen.keys.items()
-        if key not in state and type(chosen.all_parts[index].value) in NUMBERS
-    }
-    misfits = {}
-    for key in chosen.records:
-        try:
-            misfits |= compare_record(key, state[key], chosen.static | lacking)
-        except Misfit as misfit:
-            misfits[key] = str(misfit)
-    return misfits
-
-
 def _indented(lines: Sequence[str]) -> str:
     return "".join(f"\n  {line}" for line in lines)
 
@@ -204,20 +187,16 @@ def load_state_dict(
             f"load_state_dict(like, state) needs a dict of arrays by path for `state`, "
             f"got {described(state)}."
         )
-    chosen = contents(like, select, exclude, "load_state_dict", list(map(str, state)))
+    chosen = Contents(like, select, exclude, "load_state_dict", map(str, state))
     wanted = [key for key in chosen.keys if key not in chosen.static]
     absent = [key for key in wanted if key not in state]
     _refuse_other_units(absent, state)
-    new, misfits = _read_values(chosen, state)
-    misfits |= _compare_records(chosen, state)
+    new, misfits = _read(chosen, state)
 
     loads_nothing = chosen.has_values and len(absent) == len(wanted)
     # Other frameworks save no Python numbers.
-    missing = [
-        key
-        for key in absent
-        if type(chosen.all_parts[chosen.keys[key]].value) not in NUMBERS
-    ]
+    values = (chosen.all_parts[chosen.keys[key]] for key in absent)
+    missing = [part.path for part in values if type(part.value) not in NUMBERS]
     unexpected = [key for key in chosen.unexpected if key not in misfits]
     key_problems = _key_problems(missing, unexpected)
     problems = _some([f"{shown(k)}: {x}" for k, x in misfits.items()], "that differ")

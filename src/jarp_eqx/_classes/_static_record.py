@@ -15,7 +15,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jarp_eqx._classes._stored_arrays import Misfit
 from jarp_eqx._core._arrays import NUMBERS
 from jarp_eqx._core._metadata import is_flat
 from jarp_eqx._text import short
@@ -30,15 +29,12 @@ def _digest(text: str) -> str:
     return "#" + hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:16]
 
 
-def is_compared(field: dataclasses.Field[Any]) -> bool:
-    return field.compare and field.repr
-
-
 def _text(value: Any) -> str:
     """A text that is the same in every process exactly for the same plain value."""
     if isinstance(value, np.generic):
         value = value.item()
-    if value is None or type(value) in NUMBERS:
+    cls = type(value)
+    if value is None or cls in NUMBERS:
         return repr(value)
     if isinstance(value, enum.Enum):
         return _digest(str(value.name))
@@ -51,8 +47,9 @@ def _text(value: Any) -> str:
         items = sorted(map(write, value))
     elif isinstance(value, tuple | list):
         items = list(map(write, value))
-    elif dataclasses.is_dataclass(type(value)) and not _has_own_entries(value):
-        fields = filter(is_compared, dataclasses.fields(value))
+    elif dataclasses.is_dataclass(cls) and not jax.tree_util.is_tree_node(cls):
+        # The fields of a module are not here, since each has an entry of its own.
+        fields = [x for x in dataclasses.fields(value) if x.compare and x.repr]
         items = [_text(getattr(value, field.name, None)) for field in fields]
     else:
         return _NOT_PLAIN
@@ -61,28 +58,10 @@ def _text(value: Any) -> str:
     return text if is_shown and len(text) <= _LONGEST_TEXT else _digest(text)
 
 
-def _has_own_entries(value: object) -> bool:
-    """Each field of a module is recorded under its own path."""
-    return jax.tree_util.is_tree_node(type(value))
-
-
 def write_record(values: Mapping[str, object]) -> np.ndarray:
     """The record of these static values, given by path."""
     entries = {_digest(path): _text(value) for path, value in values.items()}
     return np.frombuffer(json.dumps(entries).encode(), np.uint8).copy()
-
-
-def _read_record(array: Any) -> Mapping[str, str]:
-    try:
-        entries = json.loads(np.asarray(array).astype(np.uint8).tobytes())
-    except (TypeError, ValueError):  # as for a tracer, or after arithmetic on it
-        entries = None
-    if not isinstance(entries, dict):
-        raise Misfit(
-            "this record of static values is traced or damaged. Load outside jit, or "
-            "exclude this key to load without comparing them"
-        )
-    return entries
 
 
 def static_differs(value: object, saved: str) -> str:
@@ -97,8 +76,14 @@ def compare_record(
 
     A field that only one side has is no difference, so that a class can gain one.
     """
-    prefix, entries = key.removesuffix(RECORD_KEY), _read_record(array)
-    problems = {}
+    try:
+        entries = dict(json.loads(np.asarray(array).astype(np.uint8).tobytes()))
+    except (TypeError, ValueError):  # as for a tracer, or after arithmetic on it
+        return {
+            key: "this record of static values is traced or damaged. Load outside jit, "
+            "or exclude this key to load without comparing them"
+        }
+    prefix, problems = key.removesuffix(RECORD_KEY), {}
     for path, value in values.items():
         if not path.startswith(prefix):
             continue

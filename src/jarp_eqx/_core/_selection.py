@@ -180,7 +180,7 @@ def spread(
     all_parts: Sequence[Part],
     given: Any,
     subject: str,
-    read: Callable[[Any], list[Rule] | None],
+    read: Callable[[Any], list[Rule] | None] | None = None,
     match: Match | None = None,
     rule: Rule | None = None,
 ) -> Iterator[tuple[Rule | None, Match, Any]]:
@@ -190,7 +190,8 @@ def spread(
         all_parts: The parts of the tree.
         given: Rules, a prefix tree, or a plain value.
         subject: The function and option that it was given to, for errors.
-        read: Gives the rules in a value, or `None` if the value is no rules.
+        read: Gives the rules in a value, or `None` if the value is no rules. By
+            default, every form of rules is read.
         match: The part that `given` is for; by default the root.
         rule: The rule that led to that part, if one did.
 
@@ -199,7 +200,8 @@ def spread(
     """
     match = match or Match(0, "")
     part = all_parts[match.position]
-    if (rules := read(given)) is not None:
+    rules = read(given) if read else _rules_in(given, subject)
+    if rules is not None:
         by_rule = resolve(
             rules, all_parts, subject, root=match.position, sees_numbers=True
         )
@@ -232,6 +234,11 @@ def spread(
         yield from spread(all_parts, values[name], subject, read, inner)
 
 
+def _rules_in(given: object, subject: str) -> list[Rule] | None:
+    is_rules = isinstance(given, Mapping | Iterator) or are_rules(given)
+    return read_rules(given, subject) if is_rules else None
+
+
 def _outline(node: object, names: Iterable[object]) -> str:
     return f"a {type(node).__name__} with the children {short(list(names))}"
 
@@ -250,10 +257,10 @@ _ENTRY_NAME = re.compile(r"(.*)\[(-?\d+(?:, ?-?\d+)*)\]")
 def _read_selection(
     given: Any, keys: Container[str], subject: str
 ) -> list[Rule] | None:
-    if not (isinstance(given, Mapping | Iterator) or are_rules(given)):
+    if (written := _rules_in(given, subject)) is None:
         return None
     rules = []
-    for rule in read_rules(given, subject):
+    for rule in written:
         *outer, last = rule.steps
         name = _ENTRY_NAME.fullmatch(last) if isinstance(last, str) else None
         if are_rules(rule.value):  # as in {"layers": eqx.is_array}
