@@ -27,6 +27,7 @@ nav:
       - performance.md
       - architecture.md
       - api.md
+      - changelog.md
 
 theme:
   name: material
