@@ -214,7 +214,7 @@ def test_what_the_data_cannot_tell_apart(kind, short_by, repeats):
     )
     assert fit.propagate(lambda m: m["a"] * m["b"])[1] == pytest.approx(errors[0], 1e-2)
     assert np.isinf(fit.covariance[0, 0])
-    assert "cannot tell it apart" in repr(fit)
+    assert "cannot tell it from" in repr(fit)
 
 
 def test_an_undetermined_value_takes_no_degree_of_freedom():
@@ -433,7 +433,7 @@ def test_the_table():
         "t        1234.57       0.13      tied",
         "z          1e-09        nan  at bound",
         "at bound: the other errors are those with this value held there.",
-        "correlations: <b>, big -0.45",
+        "correlation of <b> and big: -0.45",
         "reduced χ²: 1",
     ]
     assert "<b>" not in fit._repr_html_()

@@ -127,11 +127,10 @@ class Report:
             yield "at bound: the other errors are those with this value held there."
         if np.isinf(self.stderr).any():
             yield (
-                "undetermined: it has no effect, or the data cannot tell it apart from "
-                f"other values (in {self.stderr.dtype})."
+                "undetermined: it has no effect, or the data cannot tell it from "
+                f"others in {self.stderr.dtype}."
             )
-        if pairs := self._strongest_correlations():
-            yield f"correlations: {'; '.join(pairs)}"
+        yield from self._strongest_correlations()
         if np.isfinite(self.reduced_chi2):
             yield f"reduced χ²: {self.reduced_chi2:.3g}"
 
@@ -142,7 +141,8 @@ class Report:
         rows, columns = np.nonzero(strengths >= _WEAKEST_CORRELATION)
         order = np.argsort(-strengths[rows, columns], kind="stable")[:_NUM_CORRELATIONS]
         return [
-            f"{self.names[i]}, {self.names[j]} {self.correlation[i, j]:+.2f}"
+            f"correlation of {self.names[i]} and {self.names[j]}: "
+            f"{self.correlation[i, j]:+.2f}"
             for i, j in zip(rows[order], columns[order], strict=True)
         ]
 

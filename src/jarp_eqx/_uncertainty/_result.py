@@ -197,7 +197,8 @@ class Uncertainty(eqx.Module, Generic[_T]):
 
 
 def _real_array(value: object) -> Array:
-    if eqx.is_inexact_array_like(value) and not jnp.iscomplexobj(value):
+    is_numbers = eqx.is_array(value) or isinstance(value, float)
+    if is_numbers and jnp.issubdtype(jnp.result_type(value), jnp.floating):
         return jnp.asarray(value)
     raise TypeError(
         f"propagate takes a function that gives real floating arrays; got "
