@@ -20,7 +20,7 @@ import jarp_eqx as jarp
 REPOSITORY = "timm/resnet18.a1_in1k"
 CHECKPOINT = "resnet.safetensors"
 FROZEN = ["conv1", "bn1", "layer1", "layer2"]
-STEPS, SAVE_AT, BATCH, SIDE, CLASSES = 80, 70, 16, 32, 10
+STEPS, SAVE_AT, BATCH, SIDE, CLASSES = 50, 45, 32, 32, 10
 # Of each colour in ImageNet, which the weights were trained on.
 MEAN, STD = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
 
