@@ -198,6 +198,59 @@ def test_a_tie_holds_from_the_first_update_on():
     assert_same(first["b"], first["a"], rtol=1e-6)
 
 
+@pytest.mark.parametrize("source", ["a", lambda m: m["a"]], ids=["path", "function"])
+@pytest.mark.parametrize(("dtype", "far"), [("float32", -1e6), ("bfloat16", -9)])
+def test_a_tied_value_that_starts_outside_its_bounds_is_brought_in(source, dtype, far):
+    model = {"a": jnp.full(2, 1e-3, dtype), "b": jnp.full(2, far, dtype)}
+    optim = jarp.optimizer(optax.sgd(0.1), tie={"b": source}, bounds={"*": (0, None)})
+    first, _ = trained(model, optim, 1, lambda m: m["a"].sum())
+    assert (first["b"] > 0).all()
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+@pytest.mark.parametrize("rate", [0.0, 1e-3])
+@pytest.mark.parametrize(
+    ("constraint", "edited"),
+    [(constraints.simplex, [2.0, 3, 5]), (constraints.positive, [-5.0, 1, 1])],
+    ids=["simplex", "positive"],
+)
+def test_a_value_edited_out_of_its_range_is_brought_in(wrap, rate, constraint, edited):
+    optim = jarp.optimizer(optax.sgd(rate), transform={"x": biject_to(constraint)})
+    state, model = (
+        optim.init({"x": jnp.array([0.2, 0.3, 0.5])}),
+        {"x": jnp.array(edited)},
+    )
+    updates, _ = wrap(optim.update)({"x": jnp.arange(3.0)}, state, model)
+    assert constraint(model["x"] + updates["x"]).all()
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.1, 30.0])
+def test_the_derivative_of_a_step_is_that_on_parameters(rate):
+    start, cost = [models.Decay()] * 2, lambda m: m[0].fraction * m[1].amplitude / 9
+    tie = {"1.amplitude": lambda m: 2 * m[0].fraction}
+    params, build = jarp.parameters(start, tie=tie)
+
+    def on_the_model(rate):
+        optim = jarp.optimizer(optax.sgd(rate), tie=tie)
+        return cost(trained(build(params), optim, 2, cost)[0])
+
+    def on_params(rate):
+        best, _ = trained(params, optax.sgd(rate), 2, lambda p: cost(build(p)))
+        return cost(build(best))
+
+    expected = jax.grad(on_params)(rate)
+    assert expected < 0
+    assert jax.grad(on_the_model)(rate) == pytest.approx(float(expected), rel=1e-4)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_the_state_of_an_ensemble_does_not_broadcast_one_model(wrap):
+    model, optim = models.Decay(), jarp.optimizer(ADAMW)
+    state = optim.init(jarp.tree.stack([model] * 2))
+    with pytest.raises(ValueError, match=r"amplitude\.raw has the shape \(2,\)"):
+        wrap(optim.update)(model, state, model)
+
+
 def test_groups_and_masks_go_by_path_and_a_still_group_keeps_its_bits():
     groups = {"still": optax.set_to_zero(), "rest": ADAMW}
     labels = lambda p: jarp.tree.label(p, {"**": "rest", ("shares", "decays"): "still"})  # noqa: E731

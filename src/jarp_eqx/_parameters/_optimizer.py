@@ -73,7 +73,8 @@ def optimizer(
     import optax  # no dependency of ours, but the caller has it
 
     if isinstance(inner, optax.MultiSteps):
-        inner = optax.GradientTransformationExtraArgs(inner.init, inner.update)
+        methods: Any = inner  # they are annotated for its own kind of state
+        inner = optax.GradientTransformationExtraArgs(methods.init, methods.update)
     if not isinstance(inner, optax.GradientTransformation):
         raise TypeError(
             "optimizer takes an optax transformation, such as optax.adam(1e-3); got a "
@@ -131,11 +132,12 @@ def optimizer(
         raw_grads = _pull_back(plan, raw, updates)
         try:
             steps, state = wrapped.update(raw_grads, state, raw, **extra_args)
+            _require_same_shapes(steps, raw)
         except ValueError as error:
             error.add_note(
                 "The state must come from the init of this jarp.optimizer, for a model "
                 "with the same free arrays. After changing what is trained, call init "
-                "again."
+                "again. For an ensemble, map both init and update."
             )
             raise
         return _model_updates(plan, raw, steps), state
@@ -155,6 +157,16 @@ def _refuse_unsupported(state: PyTree) -> None:
     for node in jax.tree.leaves(state, is_leaf=lambda x: type(x) in names):
         if name := names.get(type(node)):
             raise ValueError(f"optimizer cannot wrap {name}. {_USE_PARAMETERS}")
+
+
+def _require_same_shapes(steps: PyTree, params: Mapping[str, Array]) -> None:
+    """A state for other shapes may broadcast, and would then reshape the model."""
+    for key, u in params.items():
+        if jnp.shape(steps[key]) != u.shape:
+            raise ValueError(
+                f"optimizer: the step for {key} has the shape {jnp.shape(steps[key])}, "
+                f"but the value has {u.shape}."
+            )
 
 
 def _checked_start(plan: Plan) -> dict[str, Array]:
@@ -261,11 +273,16 @@ def _free_update(x: Array, u: Array, step: Array, value_map: ValueMap | None) ->
     if value_map is None:
         return step.astype(x.dtype)
     moved = u + step.astype(u.dtype)
-    # The way there and back may round, so a value without a step is left alone.
-    stays = moved == u if value_map.transform is None else (moved == u).all()
     must_return = value_map.bounds is not None and is_outside(x, value_map.bounds)
-    update = _difference(value_map(moved).astype(x.dtype), x, must_return)
-    return jnp.where(stays & jnp.logical_not(must_return), _no_change(x), update)
+    target = value_map(moved).astype(x.dtype)
+    # The way there and back may round, so a value without a step is left alone.
+    if value_map.transform is None:
+        stays = (moved == u) & jnp.logical_not(must_return)
+    else:
+        # A value that was edited out of the transform's range does not come back.
+        comes_back = jnp.allclose(target, x, rtol=0.05, atol=1e-3)
+        stays = (moved == u).all() & comes_back
+    return _difference(target, x, must_return, stays)
 
 
 def _tied_updates(plan: Plan, updates: Mapping[str, Array]) -> dict[str, Array]:
@@ -277,7 +294,8 @@ def _tied_updates(plan: Plan, updates: Mapping[str, Array]) -> dict[str, Array]:
     moved = {path: now[path] + updates[path] for path in recipe.keys}
     targets, tied = build._with_ties(build._fixed | moved), {}
     for path, origin in recipe.origins.items():
-        update = _difference(targets[path], now[path])
+        must_return = _breaks_bounds(plan, path, now[path])
+        update = _difference(targets[path], now[path], must_return, False)
         if origin != path and origin in now and now[origin].dtype == update.dtype:
             # The very same update keeps a copy equal to its origin, bit for bit.
             shared = tied[origin] if origin in tied else updates[origin]
@@ -286,16 +304,35 @@ def _tied_updates(plan: Plan, updates: Mapping[str, Array]) -> dict[str, Array]:
     return tied
 
 
-def _difference(target: Array, x: Array, must_arrive: Array | bool = False) -> Array:
+def _breaks_bounds(plan: Plan, path: str, x: Array) -> Array | bool:
+    """Which entries of a tied array are outside the bounds that hold for it."""
+    maps, recipe = plan.build._maps, plan.build._recipe
+    owner = path if path in maps else recipe.origins[path]
+    if owner not in maps or (bounds := maps[owner].bounds) is None:
+        return False
+    if (mask := recipe.masks.get(owner)) is None:
+        return is_outside(x, bounds)
+    return mask.put(is_outside(mask.take(x), bounds), jnp.zeros_like(x, bool))
+
+
+@jax.custom_jvp
+def _difference(
+    target: Array, x: Array, must_return: Array | bool, stays: Array | bool
+) -> Array:
     """`target - x`, rounded so that adding it to `x` does not pass the target.
 
     The target may lie right next to a bound. Where `x` itself is outside its bounds, it
-    `must_arrive`, and the rounding goes the other way.
+    `must_return`, and the rounding goes the other way. Where it `stays`, the target is
+    only `x` with a rounding error.
     """
     difference = target - x
-    if is_complex(x.dtype):
-        return difference
-    # Floats within a factor of two of each other subtract without rounding.
-    is_exact = jnp.abs(difference) <= jnp.minimum(jnp.abs(x), jnp.abs(target))
-    toward = jnp.where(must_arrive, 2 * difference, 0)
-    return jnp.where(is_exact, difference, jnp.nextafter(difference, toward))
+    if not is_complex(x.dtype):
+        # Floats within a factor of two of each other subtract without rounding.
+        is_exact = jnp.abs(difference) <= jnp.minimum(jnp.abs(x), jnp.abs(target))
+        toward = jnp.where(must_return, 2 * difference, 0)
+        difference = jnp.where(is_exact, difference, jnp.nextafter(difference, toward))
+    return jnp.where(stays, _no_change(x), difference)
+
+
+# Meta-learning differentiates a step, and the rounding must not hide its slope.
+_difference.defjvps(lambda slope, *_: slope, lambda slope, *_: -slope, None, None)
