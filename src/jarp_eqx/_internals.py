@@ -311,8 +311,8 @@ def _effect_of(callback: Callable[..., object], *args: None, ordered: bool) -> E
     return effect
 
 
-def checkpoint_effects() -> tuple[Effect, Effect, Effect]:
-    """An ordered effect, an unordered one, and one that batched control flow refuses.
+def checkpoint_effects() -> tuple[Effect, Effect]:
+    """An ordered effect, and an unordered one that batched control flow refuses.
 
     Only JAX's own effects are allowed in every transform, and it exports none, so we
     take those of its callbacks.
@@ -344,7 +344,7 @@ def checkpoint_effects() -> tuple[Effect, Effect, Effect]:
         def __hash__(self) -> int:
             return hash(io)
 
-    return ordered, unordered, NoBatchedPredicate()
+    return ordered, NoBatchedPredicate()
 
 
 _REFUSALS = {

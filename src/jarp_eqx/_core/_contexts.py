@@ -1,6 +1,6 @@
 """The contexts that trace tools put JAX in, and a walk over a traced program."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -10,9 +10,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 # The parameters of a primitive, each of a type that only the primitive knows.
 Params = dict[str, Any]
 
-
-# "keys" only lists the checkpoints that a function meets, for an error message.
-Tool = Literal["inject", "patch", "grad", "capture", "keys"]
+Tool = Literal["inject", "patch", "grad", "capture"]
 
 
 def is_in(collection: Hashable, chosen: Hashable) -> bool:
@@ -56,6 +54,8 @@ class Mode(NamedTuple):
     injects: bool = False  # whether one of those blocks is an `inject`
     requests: tuple[Request, ...] = ()  # outermost first
     in_fold: bool = False  # whether a `fold` has been opened inside these tools
+    # Is told the key and collection of each checkpoint, for an error that lists them.
+    on_checkpoint: Callable[[Hashable, Hashable], None] | None = None
 
     def with_request(self, request: Request) -> "Mode":
         return self._replace(requests=(*self.requests, request))

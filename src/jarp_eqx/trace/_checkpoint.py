@@ -19,7 +19,7 @@ from jarp_eqx._internals import (
     option_that_loses_checkpoints,
 )
 from jarp_eqx._text import described
-from jarp_eqx.trace._errors import evaluated_at_trace_time, out_of_reach
+from jarp_eqx.trace._errors import out_of_reach
 from jarp_eqx.trace._host import HostCall, Injector, injectors
 from jarp_eqx.trace._values import (
     CheckpointInfo,
@@ -58,6 +58,8 @@ def checkpoint(value: _T, *, key: Hashable, collection: Hashable = None) -> _T:
     require_hashable("key", key)
     require_hashable("collection", collection)
     mode = checkpoint_mode.value
+    if mode.on_checkpoint:
+        mode.on_checkpoint(key, collection)
     requests = [request for request in mode.requests if request.wants(key, collection)]
     if mode.slot is None and not requests:
         return value
@@ -66,9 +68,12 @@ def checkpoint(value: _T, *, key: Hashable, collection: Hashable = None) -> _T:
             f"With the experimental option `{option}` on, JAX may drop or repeat "
             f"checkpoint {key!r}. Turn that option off to use the trace tools."
         )
-    only_lists_keys = mode.slot is None and all(r.tool == "keys" for r in requests)
-    if (mode.in_fold or is_folding_constants()) and not only_lists_keys:
-        raise evaluated_at_trace_time(key)
+    if mode.in_fold or is_folding_constants():
+        raise RuntimeError(
+            f"Checkpoint {key!r} is inside trace.fold or jax.ensure_compile_time_eval, "
+            "so it would run when the function is traced, and not at each call. Move "
+            "the checkpoint out of that block."
+        )
     return cast(_T, _run_checkpoint(value, key, collection, requests))
 
 
@@ -159,8 +164,8 @@ def _leave_marks(
     first, since it is part of the function that an outer one edits.
     """
 
-    def marks(*tools: Tool) -> list[Mark]:
-        return [Mark(info, request) for request in requests if request.tool in tools]
+    def marks(tool: Tool) -> list[Mark]:
+        return [Mark(info, request) for request in requests if request.tool == tool]
 
     for mark in marks("inject"):
         if mark.request.hidden_in:
@@ -171,7 +176,7 @@ def _leave_marks(
         arrays = _use_answer(info, arrays, answer)
     for mark in marks("patch")[::-1] + marks("grad"):
         arrays = _bind(*arrays, action=mark)
-    for mark in marks("capture", "keys"):
+    for mark in marks("capture"):
         _bind(*arrays, action=mark)
     return arrays
 

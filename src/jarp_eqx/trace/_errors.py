@@ -6,10 +6,6 @@ from collections.abc import Hashable, Iterable, Iterator
 from jarp_eqx._core._contexts import Tool
 from jarp_eqx._internals import construct_text, refused_by
 
-_USE_A_BLOCK = (
-    "Move the checkpoint out of it, apply the transform to the function inside it, "
-    "or use the blocks trace.collect and trace.inject."
-)
 _USE_MAP = "Use jax.lax.map in place of vmap, or move the checkpoint out."
 
 # What the user can do about each refusal of a checkpoint's effects by JAX.
@@ -64,8 +60,9 @@ def out_of_reach(tool: Tool, key: Hashable, construct: str | None) -> RuntimeErr
             "transform, or inside that function."
         )
     return RuntimeError(
-        f"{tool} cannot reach checkpoint {key!r}, which is inside {place}. "
-        f"{_USE_A_BLOCK}"
+        f"{tool} cannot reach checkpoint {key!r}, which is inside {place}. Move the "
+        "checkpoint out of it, apply the transform to the function inside it, or use "
+        "the blocks trace.collect and trace.inject."
     )
 
 
@@ -78,48 +75,4 @@ def in_batched_control_flow(
         f"{tool} cannot reach a checkpoint{which} that is inside `{construct}` under "
         f"vmap. Move the checkpoint out of it, or use jax.lax.map in place of vmap, "
         "with the blocks trace.collect and trace.inject."
-    )
-
-
-def evaluated_at_trace_time(key: Hashable) -> RuntimeError:
-    return RuntimeError(
-        f"Checkpoint {key!r} is inside trace.fold or jax.ensure_compile_time_eval, so "
-        "it would run when the function is traced, and not at each call. Move the "
-        "checkpoint out of that block."
-    )
-
-
-def hoisted_from_scan(key: Hashable, construct: str) -> RuntimeError:
-    return RuntimeError(
-        f"Checkpoint {key!r} is the same at each step of a scan and is inside "
-        f"{construct}, so under differentiation JAX would run it only once. Move it "
-        f"out of the scan or of {construct}, or use JAX 0.12.2 or later."
-    )
-
-
-def in_split_loop(key: Hashable) -> RuntimeError:
-    return RuntimeError(
-        f"Checkpoint {key!r} is inside a `while_loop` that JAX may run twice, or too "
-        "seldom, as it does under linearize, and under grad of jax.checkpoint or of a "
-        "scan. Use a scan in place of the `while_loop`, or look at the function "
-        "without differentiating it."
-    )
-
-
-def in_backward_pass(key: Hashable) -> RuntimeError:
-    return RuntimeError(
-        f"Checkpoint {key!r} runs in the backward pass of a custom derivative, as when "
-        "diffrax repeats a solve. A block cannot tell which encounter of the forward "
-        "pass that repeats. Use the block on the function without its gradient. To "
-        "differentiate with another value, pass that value to the function."
-    )
-
-
-def edit_under_derivative(tool: Tool, key: Hashable) -> RuntimeError:
-    return RuntimeError(
-        f"{tool} cannot act on checkpoint {key!r}, since the function "
-        "differentiates through it. Put patch inside the differentiation, as in "
-        "jax.grad(trace.patch(f, edits)) or trace.grad(trace.patch(f, edits)). For "
-        "a gradient at the checkpoint, let the edit add an array, and "
-        "differentiate with respect to that."
     )

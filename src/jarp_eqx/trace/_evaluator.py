@@ -8,7 +8,7 @@ runs, so a `scan` stays a `scan`, with those rows among its `xs` and `ys`.
 import dataclasses
 import functools
 import weakref
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import cast
 
@@ -21,7 +21,7 @@ from jax.interpreters import ad
 from jaxtyping import Array, PyTree
 
 from jarp_eqx._core._arrays import abstract
-from jarp_eqx._core._contexts import Params, Request, checkpoint_mode
+from jarp_eqx._core._contexts import Mode, Params, Request, checkpoint_mode
 from jarp_eqx._core._skeleton import Skeleton, partition
 from jarp_eqx._internals import inner_programs, refused_by
 from jarp_eqx.trace._errors import in_batched_control_flow, listed, out_of_reach
@@ -360,7 +360,7 @@ def _trace_with_marks(
         raise
     except Exception as error:
         construct = refused_by(error)
-        if construct not in ("cond", "while_loop") or request.tool == "keys":
+        if construct not in ("cond", "while_loop"):
             raise
         raise in_batched_control_flow(request.tool, request.keys, construct) from error
 
@@ -368,13 +368,12 @@ def _trace_with_marks(
 def _never_met(
     missing: Iterable[Hashable], call: functools.partial[PyTree], request: Request
 ) -> ValueError:
-    # Checkpoints that were not asked for left no mark, so it takes another trace.
-    everything = Request.new("keys", ..., None)
-    met: dict[Hashable, set[Hashable]] = {}
-    jaxpr, _ = _trace_with_marks(call, everything)
-    for equation, *_ in find_marks(jaxpr.eqns, everything):
-        info = equation.params["action"].info
-        met.setdefault(info.collection, set()).add(info.key)
+    # Checkpoints that were not asked for left no mark, so it takes another trace. The
+    # mode is a new one, which makes JAX trace every jitted function again too.
+    met: dict[Hashable, set[Hashable]] = defaultdict(set)
+    mode = Mode(on_checkpoint=lambda key, collection: met[collection].add(key))
+    with checkpoint_mode(mode):
+        jax.eval_shape(lambda: partition(call())[0])
 
     def in_collection(name: Hashable) -> str:
         return "" if name is None else f" in collection={name!r}"

@@ -21,7 +21,7 @@ from jax.extend.core import Effect, JaxprEqn, Primitive, Var
 from jax.interpreters import ad, batching, mlir, partial_eval
 from jaxtyping import Array
 
-from jarp_eqx._core._contexts import Params, Tool, checkpoint_mode
+from jarp_eqx._core._contexts import Params, checkpoint_mode
 from jarp_eqx._internals import (
     checkpoint_effects,
     hoisting_from,
@@ -30,47 +30,57 @@ from jarp_eqx._internals import (
     is_splitting_while_loop,
     transforms_values,
 )
-from jarp_eqx.trace._errors import (
-    edit_under_derivative,
-    hoisted_from_scan,
-    in_backward_pass,
-    in_split_loop,
-    out_of_reach,
-)
+from jarp_eqx.trace._errors import out_of_reach
 from jarp_eqx.trace._host import HostCall, handle_encounter, report_at_once
 from jarp_eqx.trace._values import Mark
 
-ORDERED_EFFECT, UNORDERED_EFFECT, NO_BATCHED_PREDICATE = checkpoint_effects()
+ORDERED_EFFECT, NO_BATCHED_PREDICATE = checkpoint_effects()
 
 _Action = Mark | HostCall
 
 
-def _is_mark_of(action: _Action, *tools: Tool) -> bool:
-    return isinstance(action, Mark) and action.request.tool in tools
-
-
 def _is_for_transform(action: _Action) -> bool:
-    return _is_mark_of(action, "capture", "patch", "grad")
+    return isinstance(action, Mark) and action.request.tool != "inject"
 
 
-def _is_for_open_block(action: _Action) -> bool:
-    if isinstance(action, HostCall):
-        return True
-    is_open = action.request in checkpoint_mode.value.requests
-    return is_open and action.request.tool == "inject"
+def _refuse_backward_pass(action: _Action) -> None:
+    if _is_for_transform(action):
+        return
+    if (
+        isinstance(action, Mark)
+        and action.request not in checkpoint_mode.value.requests
+    ):
+        return  # its `inject` block has closed, so the mark does nothing
+    if is_in_backward_pass():
+        raise RuntimeError(
+            f"Checkpoint {action.info.key!r} runs in the backward pass of a custom "
+            "derivative, as when diffrax repeats a solve. A block cannot tell which "
+            "encounter of the forward pass that repeats. Use the block on the function "
+            "without its gradient. To differentiate with another value, pass that "
+            "value to the function."
+        )
 
 
 def _refuse_split_loop(action: _Action) -> None:
-    if not is_splitting_while_loop() or _is_mark_of(action, "keys"):
+    if not is_splitting_while_loop():
         return
     if isinstance(action, Mark):
         raise out_of_reach(action.request.tool, action.info.key, "while")
-    raise in_split_loop(action.info.key)
+    raise RuntimeError(
+        f"Checkpoint {action.info.key!r} is inside a `while_loop` that JAX may run "
+        "twice, or too seldom, as it does under linearize, and under grad of "
+        "jax.checkpoint or of a scan. Use a scan in place of the `while_loop`, or look "
+        "at the function without differentiating it."
+    )
 
 
 def _refuse_hoisting_from(construct: str, action: _Action) -> None:
-    if hoisting_from() == construct and not _is_mark_of(action, "keys"):
-        raise hoisted_from_scan(action.info.key, construct)
+    if hoisting_from() == construct:
+        raise RuntimeError(
+            f"Checkpoint {action.info.key!r} is the same at each step of a scan and is "
+            f"inside {construct}, so under differentiation JAX would run it only once. "
+            f"Move it out of the scan or of {construct}, or use JAX 0.12.2 or later."
+        )
 
 
 class _CheckpointPrimitive(Primitive):
@@ -91,8 +101,7 @@ class _CheckpointPrimitive(Primitive):
     ) -> Sequence[Array]:
         action: _Action = params["action"]
         _refuse_split_loop(action)
-        if _is_for_open_block(action) and is_in_backward_pass():
-            raise in_backward_pass(action.info.key)
+        _refuse_backward_pass(action)
         if not transforms_values(trace):
             # Inside a custom derivative, JAX hoists without `_partial_eval_rule`.
             _refuse_hoisting_from("a custom derivative", action)
@@ -107,8 +116,6 @@ def _types_and_effects(
     *avals: jax.core.ShapedArray, action: _Action
 ) -> tuple[Sequence[jax.core.ShapedArray], set[Effect]]:
     # With an effect, JAX neither drops a mark as dead code nor repeats it in remat.
-    if _is_mark_of(action, "keys"):
-        return avals, {UNORDERED_EFFECT}
     if isinstance(action, Mark):
         return avals, {NO_BATCHED_PREDICATE}
     is_replaced = jax.core.ShapedArray(action.batch, np.dtype(bool))
@@ -172,7 +179,13 @@ def _lowering_rule(
 def _refuse_derivative(action: _Action) -> None:
     """A derivative is built before the edit is in place, and so would leave it out."""
     if isinstance(action, Mark) and action.request.tool in ("patch", "grad"):
-        raise edit_under_derivative(action.request.tool, action.info.key)
+        raise RuntimeError(
+            f"{action.request.tool} cannot act on checkpoint {action.info.key!r}, "
+            "since the function differentiates through it. Put patch inside the "
+            "differentiation, as in jax.grad(trace.patch(f, edits)) or "
+            "trace.grad(trace.patch(f, edits)). For a gradient at the checkpoint, let "
+            "the edit add an array, and differentiate with respect to that."
+        )
 
 
 def _jvp_rule(
