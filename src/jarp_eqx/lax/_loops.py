@@ -5,9 +5,8 @@ from typing import Any, TypeVar
 
 import jax
 from jax.typing import ArrayLike
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
-from jarp_eqx._core._contexts import Mode, checkpoint_mode
 from jarp_eqx.lax._callback import Callback, Role
 from jarp_eqx.lax._checks import Expect, require
 from jarp_eqx.lax._dispatch import dispatch
@@ -20,16 +19,7 @@ _Functions = Sequence[Callable[..., Any]]
 
 def _while_in_jax(fns: _Functions, packed: Sequence[Packed]) -> Packed:
     (body, cond), (init,) = fns, packed
-    if checkpoint_mode.value == Mode():
-        return jax.lax.while_loop(cond, body, init)
-
-    # JAX miscounts a batched loop whose condition has effects, as a checkpoint does.
-    # So the body computes the predicate, and the carry holds it.
-    def step(state: tuple[Array, Packed]) -> tuple[Array, Packed]:
-        carry = body(state[1])
-        return cond(carry), carry
-
-    return jax.lax.while_loop(lambda state: state[0], step, (cond(init), init))[1]
+    return jax.lax.while_loop(cond, body, init)
 
 
 def _while_in_python(fns: _Functions, call: PythonCall) -> PyTree:
