@@ -52,6 +52,7 @@ class Mode(NamedTuple):
 
     slot: int | None = None  # the index of this thread's open blocks in `_host._slots`
     injects: bool = False  # whether one of those blocks is an `inject`
+    collects: bool = False  # whether one of them is a `collect`
     requests: tuple[Request, ...] = ()  # outermost first
     in_fold: bool = False  # whether a `fold` has been opened inside these tools
     # Is told the key and collection of each checkpoint, for an error that lists them.

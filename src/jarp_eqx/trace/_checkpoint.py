@@ -20,7 +20,7 @@ from jarp_eqx._internals import (
 )
 from jarp_eqx._text import described
 from jarp_eqx.trace._errors import out_of_reach
-from jarp_eqx.trace._host import HostCall, Injector, injectors
+from jarp_eqx.trace._host import HostCall, HostTool, Injector, injectors
 from jarp_eqx.trace._values import (
     CheckpointInfo,
     Mark,
@@ -104,18 +104,14 @@ def _run_checkpoint(
     is_traced_number = is_number and needs_array
     info, original = _take_apart(value, key, collection, is_traced_number)
 
-    if mode.slot is None:
-        arrays = _leave_marks(info, requests, original)
-    elif not requests:
-        call = HostCall(info, mode.slot, answers=mode.injects, records=True)
-        arrays = _call_host(call, original)
-    else:  # `inject` goes before the transforms, and `collect` records their result
-        arrays = original
-        if mode.injects:
-            call = HostCall(info, mode.slot, answers=True, records=False)
-            arrays = _call_host(call, arrays)
-        arrays = _leave_marks(info, requests, arrays)
-        _call_host(HostCall(info, mode.slot, answers=False, records=True), arrays)
+    # `inject` goes before the transforms, and `collect` records their result.
+    arrays = original
+    if mode.injects:
+        answer = _call_host(info, "inject", arrays)
+        arrays = _use_answer(info, arrays, answer)
+    arrays = _leave_marks(info, requests, arrays)
+    if mode.collects:
+        _call_host(info, "collect", arrays)
 
     if is_handed_back or arrays is original:
         return value
@@ -150,9 +146,11 @@ def _take_apart(
     return CheckpointInfo(key, collection, skeleton, types), arrays
 
 
-def _call_host(call: HostCall, arrays: list[Array]) -> list[Array]:
-    answer = _bind(*map(unwrap_key, arrays), action=call)
-    return _use_answer(call.info, arrays, answer) if call.answers else arrays
+def _call_host(
+    info: CheckpointInfo, tool: HostTool, arrays: list[Array]
+) -> list[Array]:
+    call = HostCall(info, tool, checkpoint_mode.value.slot)
+    return _bind(*map(unwrap_key, arrays), action=call)
 
 
 def _leave_marks(

@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import threading
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.core
@@ -18,14 +18,15 @@ from jarp_eqx._core._contexts import Request, checkpoint_mode, is_in
 from jarp_eqx.trace._errors import listed
 from jarp_eqx.trace._values import CheckpointInfo, Replacement, wrap_key
 
+HostTool = Literal["inject", "collect"]
+
 
 class HostCall(NamedTuple):
     """What a checkpoint in a program asks of the host."""
 
     info: CheckpointInfo
-    slot: int
-    answers: bool  # whether `inject` blocks may replace the value
-    records: bool  # whether `collect` blocks get it
+    tool: HostTool
+    slot: int | None
     batch: tuple[int, ...] = ()  # the `vmap` axes in front of each array
 
 
@@ -125,7 +126,7 @@ class Collector:
 # The open blocks of each thread that has any, outermost first. A callback may run in
 # another thread, so the program carries the index of its slot. Indices are reused, so
 # that later blocks reuse the programs too.
-_slots: dict[int, list[Collector | Injector]] = {}
+_slots: dict[int | None, list[Collector | Injector]] = {}
 _slots_lock = threading.Lock()
 
 
@@ -141,9 +142,13 @@ def listening(listener: Collector | Injector) -> Iterator[None]:
     else:
         jax.effects_barrier()  # the new block must not see calls that began earlier
     _slots[slot].append(listener)
-    injects = outer.injects or isinstance(listener, Injector)
+    mode = outer._replace(
+        slot=slot,
+        injects=outer.injects or isinstance(listener, Injector),
+        collects=outer.collects or isinstance(listener, Collector),
+    )
     try:
-        with checkpoint_mode(outer._replace(slot=slot, injects=injects)):
+        with checkpoint_mode(mode):
             yield
     finally:
         try:
@@ -156,31 +161,33 @@ def listening(listener: Collector | Injector) -> Iterator[None]:
 
 def injectors(slot: int | None) -> list[Injector]:
     """The `inject` blocks that are open on the host, innermost first."""
-    listeners = () if slot is None else _slots.get(slot, ())
-    return [block for block in reversed(listeners) if isinstance(block, Injector)]
+    blocks = reversed(_slots.get(slot, ()))
+    return [block for block in blocks if isinstance(block, Injector)]
 
 
-def handle_encounter(
-    call: HostCall, arrays: Sequence[ArrayLike]
-) -> Sequence[ArrayLike] | None:
-    """Handle one encounter of a checkpoint, and give its replacement if it has one."""
-    info, replacement = call.info, None
-    for injector in injectors(call.slot) if call.answers else ():
+def record(call: HostCall, arrays: Sequence[ArrayLike]) -> None:
+    """Show one encounter of a checkpoint to the `collect` blocks."""
+    for block in list(_slots.get(call.slot, ())):
+        if isinstance(block, Collector):
+            block.see(call.info, arrays)
+
+
+def next_replacement(call: HostCall) -> Sequence[ArrayLike] | None:
+    """Count one encounter in the `inject` blocks, and give its new arrays if any."""
+    replacement = None
+    for injector in injectors(call.slot):
         try:
-            given = injector.next_for(info, is_used=replacement is None)
+            given = injector.next_for(call.info, is_used=replacement is None)
         except (TypeError, ValueError) as error:
             # An error in a callback breaks the later ordered effects of the thread, so
             # the block raises this one when it ends.
             injector.error = injector.error or error
         else:
             replacement = replacement if given is None else given
-    for listener in list(_slots.get(call.slot, ())) if call.records else ():
-        if isinstance(listener, Collector):
-            listener.see(info, replacement or arrays)
     return replacement
 
 
-def report_at_once(slot: int) -> None:
+def report_at_once(slot: int | None) -> None:
     """After an eager checkpoint, show its value or its error at once."""
     for listener in _slots.get(slot, ()):
         if isinstance(listener, Collector):

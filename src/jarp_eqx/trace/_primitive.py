@@ -4,7 +4,7 @@ It takes the arrays of a checkpoint, with the `batch` axes of its `action` in fr
 
 - With a `Mark` it returns its operands. `_evaluator.py` finds the mark in the jaxpr,
   and runs the work of a tool in its place.
-- With a `HostCall` it calls the host. If the call `answers`, it returns whether each
+- With a `HostCall` it calls the host. For `inject`, it returns whether each
   element is replaced, and the replacements.
 
 JAX's own callbacks cannot do the second job: `jax.debug.callback` runs twice under
@@ -31,7 +31,7 @@ from jarp_eqx._internals import (
     transforms_values,
 )
 from jarp_eqx.trace._errors import out_of_reach
-from jarp_eqx.trace._host import HostCall, handle_encounter, report_at_once
+from jarp_eqx.trace._host import HostCall, next_replacement, record, report_at_once
 from jarp_eqx.trace._values import Mark
 
 ORDERED_EFFECT, NO_BATCHED_PREDICATE = checkpoint_effects()
@@ -44,14 +44,11 @@ def _is_for_transform(action: _Action) -> bool:
 
 
 def _refuse_backward_pass(action: _Action) -> None:
-    if _is_for_transform(action):
-        return
-    if (
-        isinstance(action, Mark)
-        and action.request not in checkpoint_mode.value.requests
-    ):
-        return  # its `inject` block has closed, so the mark does nothing
-    if is_in_backward_pass():
+    is_for_open_block = isinstance(action, HostCall) or (
+        action.request.tool == "inject"
+        and action.request in checkpoint_mode.value.requests
+    )
+    if is_for_open_block and is_in_backward_pass():
         raise RuntimeError(
             f"Checkpoint {action.info.key!r} runs in the backward pass of a custom "
             "derivative, as when diffrax repeats a solve. A block cannot tell which "
@@ -119,7 +116,7 @@ def _types_and_effects(
     if isinstance(action, Mark):
         return avals, {NO_BATCHED_PREDICATE}
     is_replaced = jax.core.ShapedArray(action.batch, np.dtype(bool))
-    results = [is_replaced, *avals] if action.answers else []
+    results = [is_replaced, *avals] if action.tool == "inject" else []
     return results, {ORDERED_EFFECT, NO_BATCHED_PREDICATE}
 
 
@@ -133,15 +130,18 @@ def _refuse_missed_mark(mark: Mark) -> None:
 
 
 def _run_on_host(call: HostCall, *arrays: np.ndarray) -> list[np.ndarray]:
+    if call.tool == "collect":
+        for index in np.ndindex(call.batch):
+            record(call, [array[index] for array in arrays])
+        return []
     replaced = np.zeros(call.batch, bool)
-    results = [np.zeros(array.shape, array.dtype) for array in arrays if call.answers]
+    results = [np.zeros(array.shape, array.dtype) for array in arrays]
     for index in np.ndindex(call.batch):
-        replacement = handle_encounter(call, [array[index] for array in arrays])
-        if replacement is not None:
+        if (replacement := next_replacement(call)) is not None:
             replaced[index] = True
             for result, value in zip(results, replacement, strict=True):
                 result[index] = value
-    return [replaced, *results] if call.answers else []
+    return [replaced, *results]
 
 
 @checkpoint_p.def_impl
