@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from jarp_eqx._core._arrays import MAX_FUSED, stack_arrays
+from jarp_eqx._core._arrays import stack_arrays
 from jarp_eqx.lax._callback import Callback, Role
 from jarp_eqx.lax._checks import Expect, refuse, require
 from jarp_eqx.lax._dispatch import dispatch
@@ -97,13 +97,8 @@ def switch(
 
 
 @jax.jit
-def _first_in_stack(stacked: jax.Array) -> jax.Array:
+def _first_true(stacked: jax.Array) -> jax.Array:
     return jnp.where(stacked.any(axis=0), stacked.argmax(axis=0), len(stacked))
-
-
-@jax.jit
-def _first_in_list(conditions: Sequence[ArrayLike]) -> jax.Array:
-    return _first_in_stack(jnp.stack(jnp.broadcast_arrays(*conditions)))
 
 
 def first_true_index(conditions: Sequence[ArrayLike] | jax.Array) -> jax.Array:
@@ -127,7 +122,7 @@ def first_true_index(conditions: Sequence[ArrayLike] | jax.Array) -> jax.Array:
     if len(conditions) == 0:
         raise ValueError("first_true_index() needs at least one condition, got none.")
     if not is_list:
-        return _first_in_stack(conditions)
+        return _first_true(conditions)
     for position, condition in enumerate(conditions):
         require(f"first_true_index() conditions.{position}", condition, Expect.MASK)
     shapes = dict.fromkeys(map(jnp.shape, conditions))
@@ -138,8 +133,4 @@ def first_true_index(conditions: Sequence[ArrayLike] | jax.Array) -> jax.Array:
             "first_true_index() conditions must broadcast together, but have the "
             f"shapes {', '.join(map(str, shapes))}."
         ) from None
-    if len(conditions) <= MAX_FUSED:
-        return _first_in_list(list(conditions))
-    return _first_in_stack(
-        stack_arrays([jnp.broadcast_to(c, shape) for c in conditions])
-    )
+    return _first_true(stack_arrays([jnp.broadcast_to(c, shape) for c in conditions]))
