@@ -9,6 +9,7 @@ The user's function runs inside three traces, each with one job:
 """
 
 import contextvars
+import operator
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -84,33 +85,31 @@ class EquinoxJit:
     def __call__(self, arrays: Sequence[Array], metadata: Sequence[object]) -> Output:
         if self._is_quiet:
             with ignoring(UserWarning, "Some donated buffers were not"):
-                return self._run(arrays, metadata)
-        return self._run(arrays, metadata)
-
-    def _run(self, arrays: Sequence[Array], metadata: Sequence[object]) -> Output:
-        token = _in_progress.set((self, metadata))
-        try:
-            if shortcut := self._shortcut:
-                try:
-                    return shortcut(*arrays)
-                except _NeedsEquinox:
-                    self._shortcut = None
-            return self._jitted(*self._regroup(arrays))
-        finally:
-            _in_progress.reset(token)
+                return self._apply(operator.call, arrays, metadata)
+        return self._apply(operator.call, arrays, metadata)
 
     def lower(
         self, arrays: Sequence[Array], metadata: Sequence[object]
     ) -> tuple[Any, Arrange]:
         """Lower what a call would run, so that the two share one compilation."""
+        stage = self._apply(lambda jitted, *args: jitted.lower(*args), arrays, metadata)
+        return stage, tuple if self._shortcut else self._regroup
+
+    def _apply(
+        self,
+        use: Callable[..., Any],
+        arrays: Sequence[Array],
+        metadata: Sequence[object],
+    ) -> Any:
+        """Give `use` the shortcut or else Equinox's jit, and the arguments for it."""
         token = _in_progress.set((self, metadata))
         try:
             if shortcut := self._shortcut:
                 try:
-                    return shortcut.lower(*arrays), tuple
+                    return use(shortcut, *arrays)
                 except _NeedsEquinox:
                     self._shortcut = None
-            return self._jitted.lower(*self._regroup(arrays)), self._regroup
+            return use(self._jitted, *self._regroup(arrays))
         finally:
             _in_progress.reset(token)
 
