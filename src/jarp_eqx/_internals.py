@@ -14,7 +14,7 @@ import sys
 import types
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -444,25 +444,10 @@ def jit_inside(wrapper: object) -> object | None:
 def is_declared_abstract(cls: type) -> bool:
     """Whether `cls` was given `is_abstract=True`.
 
-    Equinox shows that only by refusing a call, which we stop before it builds anything.
+    Equinox keeps such classes in a set beside its metaclass, and has no public test.
     """
-    if not issubclass(cls, eqx.Module):
-        return False
-
-    def stop(cls: type) -> NoReturn:
-        raise TypeError
-
-    own = vars(cls).get("__new__")
-    cls.__new__ = staticmethod(stop)
-    try:
-        type(eqx.Module).__call__(cls)
-    except TypeError as error:
-        return "abstract `equinox.Module`" in str(error)
-    finally:
-        del cls.__new__
-        if own is not None:
-            cls.__new__ = own
-    return False
+    names = vars(type(eqx.Module))["__call__"].__globals__
+    return cls in names.get("_abstract_module_registry", ())
 
 
 def state_entry_path(state: eqx.nn.State, index: int) -> str | None:
