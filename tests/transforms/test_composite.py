@@ -119,11 +119,25 @@ def test_closing_over_traced_values(transform):
     assert markers(f, X)
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
-def test_linear_transpose(wrap):
-    scale = wrap(jarp.composite(lambda k, x: k * x[::-1], name="test.scale"))
-    transposed = jax.linear_transpose(lambda x: scale(X, x), X)(X)
-    assert_same(transposed, ((X * X)[::-1],))
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda f: f,
+        jax.jit,
+        jax.checkpoint,
+        lambda f: jax.checkpoint(jax.jit(f)),
+        lambda f: lambda x: jax.lax.cond(X[0] > 0, f, f, x),
+        lambda f: lambda x: jax.lax.scan(lambda x, _: (f(x), None), x, length=1)[0],
+    ],
+)
+def test_transposition(wrap):
+    scale = jarp.composite(lambda k, x: k * x[::-1], name="test.scale")
+    linear = wrap(lambda x: scale(X, x))
+    expected = ((X * X)[::-1],)
+    assert_same(jax.linear_transpose(linear, X)(X), expected)
+    identity = jax.custom_jvp(lambda x: x)
+    identity.defjvp(lambda primals, tangents: (primals[0], linear(tangents[0])))
+    assert_same(jax.vjp(identity, X)[1](X), expected)
 
 
 def test_custom_derivatives_integers_and_unbatched_results():

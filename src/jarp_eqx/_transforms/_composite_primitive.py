@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.core
 from jax.extend import core
-from jax.interpreters import ad, mlir
+from jax.interpreters import mlir
 from jaxtyping import Array, PyTree
 
 from jarp_eqx._core._metadata import Box
@@ -22,7 +22,11 @@ def _evaluate(*operands: Array, body: core.Jaxpr, **_: object) -> Sequence[Array
 
 
 class _Composite(core.Primitive):
-    """Stays one equation under `jit`, and is inlined under `grad` or `vmap`."""
+    """Stays one equation under `jit`, and is inlined under `grad` or `vmap`.
+
+    So it needs no rules for those. JAX transposes only what it has split by partial
+    evaluation, which inlines it too.
+    """
 
     multiple_results = True
 
@@ -56,23 +60,7 @@ def _lower(
     return marked(*operands, **dict(attributes.value))
 
 
-def _transpose(
-    cotangents: Sequence[Array], *operands: Any, body: core.Jaxpr, **_: object
-) -> list[Array | None]:
-    # `jax.linear_transpose` works on the staged equation, which is never inlined.
-    linear = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
-
-    def linear_part(values: dict[int, Array]) -> list[Array]:
-        inputs: list[Any] = [values.get(i, x) for i, x in enumerate(operands)]
-        return list(_evaluate(*inputs, body=body))
-
-    transpose = jax.linear_transpose(linear_part, linear)
-    (results,) = transpose(list(map(ad.instantiate_zeros, cotangents)))
-    return [results.get(i) for i in range(len(operands))]
-
-
 mlir.register_lowering(composite_p, mlir.lower_fun(_lower, multiple_results=True))
-ad.primitive_transposes[composite_p] = _transpose
 
 
 def _with_tracers_as_operands(
