@@ -191,12 +191,11 @@ class TestSilently:
 
     def test_the_memory_never_decides_whether_a_call_succeeds(self):
         def body(i, x):
-            return x + (ITEMS[i] if needs_python else i.astype(float))
+            return 2 * x
 
-        needs_python = True
-        assert lax.fori_loop(0, 3, body, 0.0) == 15
-        needs_python = False
-        assert lax.fori_loop(0, 3, body, 0.0) == 3
+        # JAX cannot unroll a loop whose bound is an array, nor Python run a traced one.
+        assert lax.fori_loop(0, jnp.array(3), body, X[1], unroll=2) == 16
+        assert jax.vmap(lambda n: lax.fori_loop(0, n, body, X[1]))(jnp.array([3])) == 16
 
     def test_clearing_the_caches_forgets_a_failure(self):
         def body(i, x):

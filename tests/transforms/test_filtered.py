@@ -122,6 +122,23 @@ def test_caches_die_with_the_function(transform):
     assert frees(call)
 
 
+def test_a_function_among_the_arguments_comes_back_and_is_freed():
+    f = jarp.filtered(jax.jit)(lambda x, act: (act(x), act))
+    assert f(X, jnp.negative)[1] is jnp.negative
+    assert frees(lambda data: f(X, lambda x: x + data))
+
+
+def test_a_rule_that_runs_after_its_function_was_freed_says_so():
+    def with_rule(fn):
+        custom = jax.custom_jvp(fn)
+        custom.defjvp(lambda primals, tangents: (fn(*primals), tangents[0]))
+        return custom
+
+    f = jax.jit(lambda x: jarp.filtered(with_rule)(lambda x: x * x)(x))
+    with pytest.raises(ReferenceError, match="Keep the function"):
+        jax.grad(f)(3.0)
+
+
 def test_bad_transforms():
     with pytest.raises(TypeError, match="takes a transform"):
         jarp.filtered("jit")
