@@ -269,6 +269,22 @@ def test_near_a_bound_is_not_on_it(kind):
 
 
 @KINDS
+@pytest.mark.parametrize("factor", [1.0001, 2.5])  # Newton's step from 2.5 passes 0
+def test_a_model_is_not_called_at_a_bound_that_is_far_away(kind, factor):
+    y = 1 + NOISE[0]
+
+    def residuals(m):
+        k = eqx.error_if(m["k"], m["k"] <= 0, "as a solver would")
+        return (jnp.log(k) + 1 - y) / 0.05
+
+    k = np.exp(y.mean() - 1)
+    fit = at({"k": k * factor}, residuals, kind, bounds={"k": (0, None)})
+    assert fit.converged == (factor < 2)
+    if fit.converged:
+        assert fit.stderr["k"] == pytest.approx(k * 0.05 / np.sqrt(80), rel=1e-3)
+
+
+@KINDS
 @pytest.mark.parametrize("seed", range(3))
 def test_a_peak_without_height_has_no_centre_or_width(kind, seed):
     y = gaussian(X, -0.1, 0, 1, 1) + NOISE[seed]

@@ -6,7 +6,7 @@ that the data which it closes over have changed.
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +33,20 @@ _T = TypeVar("_T")
 
 # A likelihood does not show how much data it has, so it is taken to have this much.
 _LIKELIHOOD_SIZE = 2**13
+
+
+class _Probe(NamedTuple):
+    """What one step of one coordinate does.
+
+    Attributes:
+        slope: The first derivative of the cost, in units of the noise.
+        curvature: Its second derivative.
+        changes: The first derivative of the user's function.
+    """
+
+    slope: Array
+    curvature: Array
+    changes: Array
 
 
 def uncertainty(
@@ -118,9 +132,10 @@ def _least_squares(
     if not absolute_sigma:
         noise = _spread.norm(values) / math.sqrt(values.size - space.size)
 
-    def probe(point: Array, index: Array, steps: Array) -> tuple[Array, Array]:
+    def probe(point: Array, index: Array, steps: Array) -> _Probe:
         values, changes = derivative(residuals, point, index, steps)
-        return jnp.sum((values / noise) * (changes / noise)), changes
+        values, changes = values / noise, changes / noise
+        return _Probe(jnp.sum(values * changes), jnp.sum(changes**2), changes)
 
     point = _onto_bounds(space, point, resolution, probe, values.size)
     steps = tangent_sizes(point)
@@ -163,9 +178,10 @@ def _likelihood(
             )
         return value.astype(space.dtype)
 
-    def probe(point: Array, index: Array, steps: Array) -> tuple[Array, Array]:
-        slope = gradient_of(point)[index] * steps[index]
-        return slope, slope
+    def probe(point: Array, index: Array, steps: Array) -> _Probe:
+        gradient, changes = derivative(gradient_of, point, index, steps)
+        slope = gradient[index] * steps[index]
+        return _Probe(slope, changes[index] * steps[index], slope)
 
     value, gradient_of = cost(point), jax.grad(cost)
     _require_finite(value, lambda _: "the negative log-likelihood")
@@ -179,7 +195,7 @@ def _likelihood(
     )
     minimum = jnp.clip(point + hessian.newton_step(), *space.bounds())
     rows = derivatives(gradient_of, minimum, steps, _LIKELIHOOD_SIZE)
-    return point, _spread.of_hessian(hessian, rows, steps, room)
+    return point, _spread.of_hessian(hessian, rows, steps)
 
 
 def _room(space: Coordinates, point: Array, resolution: Array) -> Room:
@@ -191,7 +207,7 @@ def _onto_bounds(
     space: Coordinates,
     point: Array,
     resolution: Array,
-    probe: Callable[[Array, Array, Array], tuple[Array, Array]],
+    probe: Callable[[Array, Array, Array], _Probe],
     size: int,
 ) -> Array:
     """Put the values that are pressed against a bound exactly onto it.
@@ -200,12 +216,14 @@ def _onto_bounds(
     peak has no centre or width. Those two have so little effect that they may seem to
     be pressed as well. They stay, since their derivatives differ at their bounds.
 
+    The function is called at a bound only for a value that seems to be pressed against
+    it. A model that holds a solver may well raise an error there.
+
     Args:
         space: The coordinates.
         point: The fit.
         resolution: The rounding of each coordinate.
-        probe: Takes a point, the index of a coordinate, and the steps. It gives the
-            slope of the cost along that step, and the derivative of the function.
+        probe: Takes a point, the index of a coordinate, and the steps.
         size: How many numbers a derivative takes.
     """
     if not (indices := np.flatnonzero(space.is_bounded)).size:
@@ -213,15 +231,16 @@ def _onto_bounds(
     (lower, upper), steps = space.bounds(), tangent_sizes(point)
 
     def place(index: Array) -> Array:
-        (slope, changes), here = probe(point, index, steps), point[index]
+        (slope, curvature, changes), here = probe(point, index, steps), point[index]
         bound = jnp.where(slope > 0, lower[index], upper[index])
-        bound = jnp.where(jnp.isfinite(bound), bound, here)
-        slope_there, changes_there = probe(point.at[index].set(bound), index, steps)
-        relief = jnp.sign(slope) * (slope - slope_there)
-        distance = jnp.maximum(jnp.abs(bound - here) - resolution[index], 0)
-        is_pressed = _spread.is_pressed(jnp.abs(slope), relief, distance / steps[index])
-        is_straight = jnp.abs(changes_there - changes) <= jnp.abs(changes).max() / 4
-        return jnp.where(is_pressed & is_straight.all(), bound, here)
+        gap = jnp.maximum(jnp.abs(bound - here) - resolution[index], 0) / steps[index]
+        seems_pressed = _spread.is_pressed(jnp.abs(slope), curvature * gap, gap)
+        target = jnp.where(seems_pressed, bound, here)
+        there = probe(point.at[index].set(target), index, steps)
+        relief = jnp.sign(slope) * (slope - there.slope)
+        is_pressed = _spread.is_pressed(jnp.abs(slope), relief, gap)
+        is_straight = jnp.abs(there.changes - changes) <= jnp.abs(changes).max() / 4
+        return jnp.where(is_pressed & is_straight.all(), target, here)
 
     return point.at[indices].set(for_each(place, indices, size))
 

@@ -152,6 +152,7 @@ class Hessian(NamedTuple):
         is_held: The coordinates that are pressed against a bound.
         gaps: How far those still are from it, in steps.
         is_finite: Whether all the derivatives are.
+        rounding: The distance, in standard errors, that a solver cannot resolve.
     """
 
     scales: Array
@@ -162,16 +163,20 @@ class Hessian(NamedTuple):
     is_held: Array
     gaps: Array
     is_finite: Array
+    rounding: Array
 
     @property
     def curvatures(self) -> Array:
         return jnp.maximum(jnp.abs(self.values), self.floor)
 
+    @property
+    def is_stationary(self) -> Array:
+        return norm(self.slopes / jnp.sqrt(self.curvatures)) <= _NEAR + self.rounding
+
     def newton_step(self) -> Array:
-        """The step to the minimum, in natural units."""
-        along_axes = jnp.where(
-            self.values > self.floor, -self.slopes / self.curvatures, 0
-        )
+        """The step to the minimum, in natural units, or zero if that is far away."""
+        moves = self.is_stationary & (self.values > self.floor)
+        along_axes = jnp.where(moves, -self.slopes / self.curvatures, 0)
         return jnp.where(
             self.is_held, 0, _matmul(self.vectors, along_axes) / self.scales
         )
@@ -211,13 +216,16 @@ def decompose_hessian(
     floor = _FLAT_EIGENVALUE * eps * jnp.maximum(jnp.abs(values).max(), 1)
     slopes = _matmul(jnp.where(is_held, 0, slopes), vectors)
     gaps = jnp.where(is_held, gaps, 0)
-    return Hessian(scales, values, vectors, floor, slopes, is_held, gaps, is_finite)
+    rounding = norm(
+        jnp.where(is_held | (diagonal == 0), 0, room.resolution * (scales * steps))
+    )
+    return Hessian(
+        scales, values, vectors, floor, slopes, is_held, gaps, is_finite, rounding
+    )
 
 
 @jax.jit
-def of_hessian(
-    hessian: Hessian, rows_at_minimum: Array, steps: Array, room: Room
-) -> Verdict:
+def of_hessian(hessian: Hessian, rows_at_minimum: Array, steps: Array) -> Verdict:
     """Judge a likelihood fit, from its Hessian and the one a Newton step further on.
 
     Along a curved valley, as for `a * b`, the curvature is zero only at the very
@@ -227,15 +235,11 @@ def of_hessian(
     scales, is_held = hessian.scales, hessian.is_held
     units = 1 / (scales * steps)
     widths = 1 / jnp.sqrt(hessian.curvatures)
-    rounding = norm(
-        jnp.where(is_held | (scales == 1 / steps), 0, room.resolution / units)
-    )
-    is_stationary = norm(hessian.slopes * widths) <= _NEAR + rounding
 
     later = _scaled(rows_at_minimum, steps, scales, is_held)
     values_later = jnp.sum(hessian.vectors * _matmul(later, hessian.vectors), axis=0)
     vanishes = jnp.abs(values_later) < jnp.abs(hessian.values) / 2
-    is_flat = (jnp.abs(hessian.values) <= hessian.floor) | (is_stationary & vanishes)
+    is_flat = (jnp.abs(hessian.values) <= hessian.floor) | vanishes
     is_valid = hessian.is_finite & (is_flat | (hessian.values > 0)).all()
     nan = jnp.full((), math.nan, units.dtype)
     spread = Spread(
@@ -246,7 +250,7 @@ def of_hessian(
         is_held,
         hessian.gaps,
     )
-    return Verdict(spread, is_valid & is_stationary, nan)
+    return Verdict(spread, is_valid & hessian.is_stationary, nan)
 
 
 class Errors(NamedTuple):
