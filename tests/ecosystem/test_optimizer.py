@@ -251,6 +251,14 @@ def test_the_state_of_an_ensemble_does_not_broadcast_one_model(wrap):
         wrap(optim.update)(model, state, model)
 
 
+@pytest.mark.parametrize("source", ["c", lambda m: m["c"]], ids=["path", "function"])
+def test_update_refuses_ties_in_a_wrong_order_too(source):
+    model, inner = dict.fromkeys("abc", jnp.ones(())), optax.sgd(0.1)
+    optim = jarp.optimizer(inner, tie={"b": source, "c": "a"})
+    with pytest.raises(ValueError, match="c is not filled in yet"):
+        optim.update(model, inner.init(model), model)
+
+
 def test_groups_and_masks_go_by_path_and_a_still_group_keeps_its_bits():
     groups = {"still": optax.set_to_zero(), "rest": ADAMW}
     labels = lambda p: jarp.tree.label(p, {"**": "rest", ("shares", "decays"): "still"})  # noqa: E731
@@ -344,6 +352,8 @@ def test_mistakes():
         jarp.optimizer(optax.lbfgs()).init(model)
     with pytest.raises(ValueError, match=r"lookahead.*jarp\.parameters"):
         jarp.optimizer(optax.lookahead(ADAMW, 2, 0.5)).init(model)
+    with pytest.raises(ValueError, match=r"(?s)'rtae'.*jarp\.optimizer gives"):
+        jarp.optimizer(ADAMW, exclude="rtae").init(model)
     with pytest.raises(ValueError, match="call init again"):
         jarp.optimizer(ADAMW).update(model, state, model)
     scaled = {"a": jnp.ones(()), "b": jnp.ones(()), "factor": 2.0}

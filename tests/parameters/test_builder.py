@@ -169,6 +169,18 @@ def test_no_error_shows_a_hidden_start():
         assert "4711" not in str(error.value)
 
 
+def test_no_error_shows_a_hidden_value_that_is_tied_or_fixed():
+    tree = [Secret(), jnp.ones(())]
+    _, build = jarp.parameters(tree, exclude="0.w")
+    for fail in (
+        lambda: jarp.replace(build, {"fixed.0.w": -4711.0}),
+        lambda: jarp.parameters(tree, tie={"0.w": lambda m: -4711 * m[1]}),
+    ):
+        with pytest.raises(ValueError, match=r"0\.w is outside its bounds") as error:
+            fail()
+        assert "4711" not in str(error.value)
+
+
 @pytest.mark.parametrize(
     ("tree", "options"),
     [

@@ -236,10 +236,10 @@ class Frozen(jarp.Module):
 @pytest.mark.parametrize(
     ("tree", "options", "message"),
     [
-        ({"a": 1.0, "n": jnp.arange(2)}, {}, "no floating array"),
-        (Frozen(), {}, "every floating array is trainable=False"),
-        ([Frozen(), jnp.ones(())], {"tie": {"1": "0.a"}}, "is tied"),
-        (Mix(), {"exclude": "*"}, r"leave none of \['shares', 'rate'\]"),
+        ({"a": 1.0, "n": jnp.arange(2)}, {}, r"nothing is left.*jnp\.array\(1\.0\)"),
+        (Frozen(), {}, "nothing is left.*trainable=False field needs its name"),
+        ([Frozen(), jnp.ones(())], {"tie": {"1": "0.a"}}, "nothing is left.*tied"),
+        (Mix(), {"exclude": "*"}, "nothing is left.*excluded"),
         (Mix(), {"bounds": {"shares": (0, 1)}}, r"shares has both.*'shares': None"),
         (Mix(), {"transform": {"rate": Shares()}}, "rate has both"),
         (Mix(), {"select": "shares[0]"}, "shares has a transform, but only a part"),

@@ -92,6 +92,12 @@ def test_a_function_may_read_the_shape_of_its_target_and_gets_real_arrays():
     assert_same(tied, jnp.full(2, 3, "bfloat16"))
 
 
+def test_a_function_may_read_a_ref():
+    tree = scalars(a=2, b=0) | {"gain": jax.new_ref(jnp.float32(3))}
+    params, build = jarp.parameters(tree, tie={"b": lambda m: m["a"] * m["gain"][...]})
+    assert build(params)["b"] == 6
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("bounds", [None, {"k": (-5, 5)}, {"k": None}])
 def test_the_source_keeps_what_is_declared_for_its_copies(dtype, bounds):

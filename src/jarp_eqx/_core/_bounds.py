@@ -219,10 +219,12 @@ def _extremes(arrays: Sequence[Array], axes: Sequence[tuple[int, ...]]) -> list[
     return list(map(ends, arrays, axes))
 
 
-def check_bounds(items: Iterable[tuple[Bounds, PyTree, str]]) -> None:
-    """Refuse a concrete array or number that lies outside, given with its name."""
-    for bounds, value, subject in find_outside(items):
-        raise bounds.refusal(value, subject)
+def check_bounds(bounds: Bounds, value: PyTree, subject: str, is_hidden: bool) -> None:
+    """Refuse a concrete array or number that lies outside its bounds."""
+    for fitted, array, _ in find_outside([(bounds, value, subject)]):
+        if is_hidden:
+            raise ValueError(f"{subject} is outside its bounds {bounds}.")
+        raise fitted.refusal(array, subject)
 
 
 def find_outside(

@@ -29,7 +29,7 @@ from jarp_eqx._core._metadata import Box
 from jarp_eqx._core._paths import Part, child_path, never, parts, shown
 from jarp_eqx._core._skeleton import Skeleton
 from jarp_eqx._core._starts import Subject, error_at_entry, require_start, try_start
-from jarp_eqx._parameters._ties import ArrayType, Tie, origins, tied_values
+from jarp_eqx._parameters._ties import ArrayType, Tie, blank, origins, tied_values
 from jarp_eqx._ravel._stored import FORMAT, require_known_format
 from jarp_eqx._text import Table, described, short
 from jarp_eqx.tree._describe import value_cell
@@ -51,7 +51,7 @@ class Recipe:
         ties: The ties, in the order in which they are filled.
         keys: The key in `params` of each free array.
         limits: The bounds that the fields declare for the fixed arrays.
-        transform_shapes: The shapes of the arrays inside each transform.
+        map_shapes: The shapes of the arrays in each map, such as its bounds.
     """
 
     model: Skeleton
@@ -61,7 +61,7 @@ class Recipe:
     ties: Sequence[Tie]
     keys: dict[str, str]
     limits: dict[str, Bounds]
-    transform_shapes: dict[str, list[tuple[int, ...]]]
+    map_shapes: dict[str, list[tuple[int, ...]]]
 
     @functools.cached_property
     def origins(self) -> dict[str, str]:
@@ -96,7 +96,7 @@ class Recipe:
     def _key(self) -> Box:
         model = self.model, self.model.for_jit, self.arrays
         free = self.params, list(map(str, self.keys.values())), self.masks
-        checks = self.transform_shapes, {p: x.key for p, x in self.limits.items()}
+        checks = self.map_shapes, {p: x.key for p, x in self.limits.items()}
         return Box((model, free, self.ties, checks))
 
     def __hash__(self) -> int:
@@ -191,17 +191,14 @@ class Builder(Generic[_T]):
         return values
 
     def _with_ties(
-        self,
-        untied: Mapping[str, Array],
-        *,
-        checks_values: bool = True,
-        checks_order: bool = False,
+        self, untied: Mapping[str, Array], *, checks_values: bool = True
     ) -> dict[str, Array]:
         """Every array of the model, by path."""
-        recipe, values = self._recipe, dict(untied)
+        recipe = self._recipe
+        blanks = {path: blank(*recipe.arrays[path]) for path in recipe.origins}
+        values = {**untied, **blanks}
         for tie in recipe.ties:
-            tied = tied_values(tie, values, recipe.arrays, recipe.fill, checks_order)
-            for path, x in tied.items():
+            for path, x in tied_values(tie, values, recipe.arrays, recipe.fill).items():
                 # A copy of a fixed array is checked once, by `__check_init__`.
                 is_computed = recipe.origins[path] not in self._fixed
                 if checks_values and is_computed and path in self._maps:
@@ -217,23 +214,19 @@ class Builder(Generic[_T]):
             if value_map.bounds is None:
                 start = try_start(value_map, x)._replace(u=x)
                 return require_start(start, value_map, x, subject)
-            if has_tracers((x, value_map)) or subject.is_hidden:
+            if has_tracers((x, value_map)):
                 fault = "is outside its bounds. Change the tie, or widen the bounds."
                 is_wrong = is_outside(x, value_map.bounds)
                 return error_at_entry(x, is_wrong, subject, fault)
-        check_bounds([(value_map.bounds.bounds(), x, name)])
+        check_bounds(value_map.bounds.bounds(), x, name, subject.is_hidden)
         return x
 
     def __check_init__(self) -> None:
         """Refuse a concrete fixed array outside its bounds. `replace` calls this."""
         recipe = self._recipe
         for path, bounds in recipe.limits.items():
-            try:
-                check_bounds([(bounds, self._fixed[path], f"fixed.{path}")])
-            except ValueError:
-                if path not in recipe.hidden:
-                    raise
-                raise ValueError(f"fixed.{path} breaks its bounds {bounds}.") from None
+            is_hidden = path in recipe.hidden
+            check_bounds(bounds, self._fixed[path], f"fixed.{path}", is_hidden)
         self._check_copies_of_fixed()
 
     def _check_copies_of_fixed(self) -> None:
@@ -253,16 +246,10 @@ class Builder(Generic[_T]):
                 raise TypeError(f"build: fixed.{path} is no array, but {short(x)}.")
             if np.shape(x) != recipe.arrays[path][0]:
                 raise _wrong_shape(f"fixed.{path}", x, recipe.arrays[path][0])
-        for path, value_map in self._maps.items():
-            shape = (recipe.params.get(path) or recipe.arrays[path])[0]
-            for x in jax.tree.leaves((value_map.scale, value_map.bounds)):
-                if not _broadcasts_to(np.shape(x), shape):
-                    raise _wrong_shape(f"a bound or scale of {shown(path)}", x, shape)
-            inside = jax.tree.leaves(value_map.transform)
-            shapes = recipe.transform_shapes.get(path, ())
-            for x, shape in zip(inside, shapes, strict=False):
+        for path, shapes in recipe.map_shapes.items():
+            for x, shape in zip(jax.tree.leaves(self._maps[path]), shapes, strict=True):
                 if np.shape(x) != shape:
-                    name = f"an array in the transform of {shown(path)}"
+                    name = f"a bound, scale or transform of {shown(path)}"
                     raise _wrong_shape(name, x, shape)
 
     def _by_path(self, params: PyTree) -> dict[str, Array]:
@@ -352,7 +339,7 @@ class Builder(Generic[_T]):
             FORMAT,
             *(recipe.model, recipe.arrays, recipe.params, masks, ties),
             *(self._fixed, maps),
-            *(recipe.keys, limits, recipe.transform_shapes),
+            *(recipe.keys, limits, recipe.map_shapes),
         )
 
 
@@ -407,11 +394,6 @@ def _in_dtype(value: Any, dtype: np.dtype) -> Any:
     if isinstance(value, jax.Array | np.ndarray) and value.dtype == dtype:
         return value
     return jnp.array(value, jax.dtypes.canonicalize_dtype(dtype))
-
-
-def _broadcasts_to(own: tuple[int, ...], shape: tuple[int, ...]) -> bool:
-    sizes = zip(reversed(own), reversed(shape), strict=False)
-    return len(own) <= len(shape) and all(a in (1, b) for a, b in sizes)
 
 
 def _wrong_shape(name: str, array: Array, shape: tuple[int, ...]) -> ValueError:

@@ -13,6 +13,7 @@ from jarp_eqx._core._maps import ValueMap, clip_inside, is_outside
 from jarp_eqx._core._paths import never, parts, shown
 from jarp_eqx._core._rules import ByRule
 from jarp_eqx._core._selection import Selection, is_inexact_array
+from jarp_eqx._parameters._notes import noting
 from jarp_eqx._parameters._parameters import (
     Plan,
     checked_start,
@@ -23,6 +24,22 @@ from jarp_eqx._parameters._parameters import (
 if TYPE_CHECKING:
     import optax
 
+_SAME_OPTIONS = "jarp.optimizer gives the model and its options to jarp.parameters."
+_TIES_SEE_THE_MODEL = (
+    " If a tie's function reads more than arrays, give init and update the whole "
+    "model, without eqx.filter."
+)
+_INNER_SEES_PARAMS = (
+    "Inside jarp.optimizer, an optimiser sees the dict that jarp.parameters gives, and "
+    "not the model. Give masks and labels as functions, as in lambda p: "
+    'jarp.tree.mask(p, exclude="**.bias"). To choose by class, take paths = '
+    "jarp.tree.find(model, ...), and give lambda p: {key: key in paths for key in p}."
+)
+_STATE_MUST_FIT = (
+    "The state must come from the init of this jarp.optimizer, for a model with the "
+    "same free arrays. After changing what is trained, call init again. For an "
+    "ensemble, map both init and update."
+)
 _USE_PARAMETERS = (
     "Run this optimiser on the params of `params, build = jarp.parameters(model)`, "
     "with the loss of build(params)."
@@ -97,18 +114,11 @@ def optimizer(
         )
 
     def init(params: PyTree) -> PyTree:
-        start = _checked_start(plan_for(params))
-        try:
+        note = _SAME_OPTIONS + _TIES_SEE_THE_MODEL if tie else _SAME_OPTIONS
+        with noting(note, Exception):
+            start = _checked_start(plan_for(params))
+        with noting(_INNER_SEES_PARAMS, Exception):
             state = wrapped.init(start)
-        except Exception as error:
-            error.add_note(
-                "Inside jarp.optimizer, an optimiser sees the dict that "
-                "jarp.parameters gives, and not the model. Give masks and labels as "
-                'functions, as in lambda p: jarp.tree.mask(p, exclude="**.bias"). To '
-                "choose by class, take paths = jarp.tree.find(model, ...), and give "
-                "lambda p: {key: key in paths for key in p}."
-            )
-            raise
         _refuse_unsupported(state)
         return state
 
@@ -130,16 +140,9 @@ def optimizer(
         plan = plan_for(params)
         raw = _nearest_params(plan)
         raw_grads = _pull_back(plan, raw, updates)
-        try:
+        with noting(_STATE_MUST_FIT, ValueError):
             steps, state = wrapped.update(raw_grads, state, raw, **extra_args)
             _require_same_shapes(steps, raw)
-        except ValueError as error:
-            error.add_note(
-                "The state must come from the init of this jarp.optimizer, for a model "
-                "with the same free arrays. After changing what is trained, call init "
-                "again. For an ensemble, map both init and update."
-            )
-            raise
         return _model_updates(plan, raw, steps), state
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -177,15 +180,7 @@ def _checked_start(plan: Plan) -> dict[str, Array]:
                 f"optimizer: {shown(path)} is tied, but no update can be added to an "
                 f"array of {plan.arrays[path].dtype}. End tie= with {{{path!r}: None}}."
             )
-    try:
-        params = checked_start(plan)
-    except (TypeError, AttributeError) as error:
-        if recipe.ties:
-            error.add_note(
-                "A tie's function sees the model as you pass it. If it reads more than "
-                "arrays, give init and update the whole model, without eqx.filter."
-            )
-        raise
+    params = checked_start(plan)
     checked = [params[key] for path, key in recipe.keys.items() if key != path]
     if has_tracers(checked):
         # A state seldom depends on the values, so jit would drop their check.
@@ -202,16 +197,16 @@ def _nearest_params(plan: Plan) -> dict[str, Array]:
     recipe, params = plan.build._recipe, {}
     for path, key in recipe.keys.items():
         x = free_entries(plan.arrays[path], recipe.masks.get(path), path)
-        if (value_map := plan.build._maps.get(path)) is None:
-            params[key] = x
-        elif value_map.bounds is not None:
-            params[key] = value_map.inverse(clip_inside(x, value_map.bounds))
-        elif value_map.transform is not None:
-            u = value_map.inverse(x)
-            params[key] = jnp.nan_to_num(u, posinf=_FAR, neginf=-_FAR)
-        else:
-            params[key] = value_map.inverse(x)
+        value_map = plan.build._maps.get(path)
+        params[key] = x if value_map is None else _nearest_raw(x, value_map)
     return params
+
+
+def _nearest_raw(x: Array, value_map: ValueMap) -> Array:
+    if value_map.transform is not None:
+        return jnp.nan_to_num(value_map.inverse(x), posinf=_FAR, neginf=-_FAR)
+    bounds = value_map.bounds
+    return value_map.inverse(x if bounds is None else clip_inside(x, bounds))
 
 
 def _pull_back(plan: Plan, params: dict[str, Array], grads: PyTree) -> dict[str, Array]:

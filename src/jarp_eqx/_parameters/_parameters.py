@@ -1,6 +1,7 @@
 """`parameters`: the free values of a model, unconstrained, and the way back."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -23,16 +24,16 @@ from jarp_eqx._core._rules import ByRule, flat_key
 from jarp_eqx._core._selection import (
     Choice,
     Selection,
-    is_inexact_array,
     is_inexact_leaf,
     select_leaves,
 )
 from jarp_eqx._core._skeleton import partition
-from jarp_eqx._core._starts import Start, Subject, require_start, try_start
+from jarp_eqx._core._starts import Subject, require_start, try_start
 from jarp_eqx._parameters._builder import RAW, Builder, Recipe, assemble, has_values
 from jarp_eqx._parameters._map_choice import MapChoice
-from jarp_eqx._parameters._ties import ArrayType, find_ties, origins
-from jarp_eqx._text import entry_name, short
+from jarp_eqx._parameters._notes import noting
+from jarp_eqx._parameters._ties import ArrayType, find_ties, origins, require_order
+from jarp_eqx._text import entry_name
 
 _T = TypeVar("_T")
 
@@ -142,7 +143,12 @@ def plan_parameters(
     decided = chosen.keys() | excluded.keys()
     choice = MapChoice(all_parts, index_of, types, origin_of, decided, options)
     if not free:
-        raise _nothing_free(all_parts, origin_of)
+        raise ValueError(
+            "parameters: nothing is left to fit. No floating array is selected that is "
+            "not also excluded or tied. A trainable=False field needs its name in "
+            "select=. Python numbers and integers are not fitted: write "
+            "jnp.array(1.0), or use array()."
+        )
     maps = {path: choice.for_free(path, masks.get(path)) for path in free}
     for path, origin in origin_of.items():
         if untied.get(origin) is not True:  # or else the origin's map sees to it
@@ -160,12 +166,13 @@ def plan_parameters(
         ties=ties,
         keys=_keys(all_parts, {path: index_of[path] for path in free}, maps),
         limits={path: own for path in fixed if (own := choice.for_fixed(path))},
-        transform_shapes={
-            path: [np.shape(x) for x in value_map.transform[0]]
+        map_shapes={
+            path: [np.shape(x) for x in jax.tree.leaves(value_map)]
             for path, value_map in maps.items()
-            if value_map.transform is not None
         },
     )
+    if ties:
+        require_order(ties, arrays, types, recipe.fill)
     hidden = {path for path, index in index_of.items() if all_parts[index].is_hidden}
     return Plan(assemble(recipe, (fixed, maps)), arrays, hidden)
 
@@ -200,12 +207,9 @@ def _raw_type(
         return shape, dtype
     if value_map.transform is None:
         return shape, widened_dtype(dtype)
-    try:
+    with _naming_the_transform(path):
         # A fresh function, so that JAX's cache keeps nothing alive.
         u = jax.eval_shape(lambda: value_map.inverse(jnp.zeros(shape, dtype)))
-    except Exception as error:
-        error.add_note(f"That is the transform of {shown(path)}.")
-        raise
     return _type_of(u)
 
 
@@ -241,51 +245,36 @@ def _keys(
     return keys
 
 
-def _nothing_free(all_parts: Sequence[Part], tied: Collection[str]) -> ValueError:
-    arrays = [x for x in all_parts if x.is_leaf and is_inexact_array(x.value)]
-    trainable = [part.path for part in arrays if not part.is_fixed]
-    untied = [path for path in trainable if path not in tied]
-    if not arrays:
-        reason = (
-            "the tree has no floating array. Python numbers are metadata, and integers "
-            "are not fitted: write jnp.array(1.0), or use array()"
-        )
-    elif not trainable:
-        reason = "every floating array is trainable=False. Name one in select="
-    elif not untied:
-        reason = "every array that is not fixed is tied. Take one out of tie="
-    else:
-        reason = f"select= and exclude= leave none of {short(untied)}. Choose some"
-    return ValueError(f"parameters: nothing is left to fit, since {reason}.")
-
-
 def checked_start(plan: Plan) -> dict[str, Array]:
     """The `params` that give the model's own values. A bad start is refused."""
     build, recipe = plan.build, plan.build._recipe
-    by_path, started = {}, []
-    for path, (shape, dtype) in recipe.params.items():
-        x, mask = plan.arrays[path], recipe.masks.get(path)
-        value_map = build._maps.get(path)
-        if mask is None and value_map is None:
-            by_path[path] = x
-        elif isinstance(x, jax.ShapeDtypeStruct):
-            sharding = x.sharding if shape == x.shape else None
-            by_path[path] = jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
-        else:
-            with eager_if_concrete((x, value_map)):
-                by_path[path] = x = free_entries(x, mask, path)
-                if value_map is not None:
-                    started.append((path, x, _try(path, value_map, x)))
-    # The verdicts are read only now, so that the device can run ahead.
-    for path, x, start in started:
-        subject = _subject(path, x.shape, recipe.masks.get(path), path in plan.hidden)
-        by_path[path] = require_start(start, build._maps[path], x, subject)
-    params = {
-        recipe.keys[p]: by_path[p] for p in sorted(by_path, key=recipe.keys.__getitem__)
-    }
-    if recipe.ties:
-        _check_ties(build, params)
+    params = {key: _start_of(plan, path) for path, key in recipe.keys.items()}
+    params = {key: params[key] for key in sorted(params)}
+    # Raise now what `build` would raise later about the tied values.
+    build._check_copies_of_fixed()
+    if build._maps.keys() & recipe.origins.keys() and has_values((build, params)):
+        with jax.core.eval_context():
+            build(params)
     return params
+
+
+def _start_of(plan: Plan, path: str) -> Any:
+    recipe, x = plan.build._recipe, plan.arrays[path]
+    mask, value_map = recipe.masks.get(path), plan.build._maps.get(path)
+    if mask is None and value_map is None:
+        return x
+    if isinstance(x, jax.ShapeDtypeStruct):
+        shape, dtype = recipe.params[path]
+        sharding = x.sharding if shape == x.shape else None
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+    with eager_if_concrete((x, value_map)):
+        x = free_entries(x, mask, path)
+        if value_map is None:
+            return x
+        with _naming_the_transform(path):
+            start = try_start(value_map, x)
+    subject = _subject(path, x.shape, mask, path in plan.hidden)
+    return require_start(start, value_map, x, subject)
 
 
 def free_entries(array: Any, mask: EntryMask | None, path: str) -> Array:
@@ -293,12 +282,8 @@ def free_entries(array: Any, mask: EntryMask | None, path: str) -> Array:
     return jnp.asarray(array if mask is None else mask.take(array))
 
 
-def _try(path: str, value_map: ValueMap, x: Array) -> Start:
-    try:
-        return try_start(value_map, x)
-    except Exception as error:
-        error.add_note(f"That is the transform of {shown(path)}.")
-        raise
+def _naming_the_transform(path: str) -> AbstractContextManager[None]:
+    return noting(f"That is the transform of {shown(path)}.", Exception)
 
 
 def _subject(
@@ -308,20 +293,3 @@ def _subject(
     if mask is None:
         return Subject.of_array(name, shape, is_hidden)
     return Subject(name, lambda i: entry_name(name, mask.index_of(i)), is_hidden)
-
-
-def _check_ties(build: Builder[Any], params: Mapping[str, Array]) -> None:
-    """Raise now what `build` would raise later, and refuse ties in a wrong order."""
-    # Only the arrays are arguments, or JAX's caches would keep the ties alive.
-    arrays, treedef = jax.tree.flatten((build, params))
-
-    def fill(arrays: Sequence[Array]) -> None:
-        build, params = treedef.unflatten(arrays)
-        build._with_ties(build._untied(params), checks_values=False, checks_order=True)
-
-    jax.eval_shape(fill, arrays)
-    build._check_copies_of_fixed()
-    has_checks = build._maps.keys() & build._recipe.origins.keys()
-    if has_checks and has_values((build, params)):
-        with jax.core.eval_context():
-            build(params)

@@ -14,6 +14,7 @@ from jarp_eqx._core._paths import Part, child_path, leaf_parts, never, parts, sh
 from jarp_eqx._core._rules import Match, Rule, read_values, resolve
 from jarp_eqx._core._selection import leaves_below
 from jarp_eqx._internals import inputs_read
+from jarp_eqx._parameters._notes import noting
 from jarp_eqx._text import described, short
 
 # The path of the value that a tied array copies, or a function of the model.
@@ -41,14 +42,6 @@ class Tie(NamedTuple):
         return ValueError(
             f"{_SUBJECT}: {shown(target)} is tied to {short(self.source)}, {fault}. "
             f"{fix}."
-        )
-
-    def unfilled(self, target: str, read: str) -> ValueError:
-        return self.error(
-            target,
-            f"but {read} is not filled in yet at that point",
-            "Ties are filled in order: put the tie of that value first, or leave the "
-            f"value out of {self.rule!r}",
         )
 
 
@@ -145,67 +138,62 @@ def tied_values(
     values: Mapping[str, Array],
     types: Mapping[str, ArrayType],
     rebuild: Callable[[Mapping[str, Array]], PyTree],
-    checks_order: bool,
 ) -> dict[str, Array]:
     """The arrays that one tie gives, by path.
 
     Args:
         tie: The tie.
-        values: The arrays that are known so far.
+        values: Every array of the model. Any array will do for one that is still to be
+            filled in, since `require_order` has shown that no tie reads it.
         types: The type of every array of the model.
         rebuild: Makes the model from all its arrays.
-        checks_order: Whether to refuse a function that reads an array too early. That
-            takes a trace, so it is done only once, by `parameters`.
     """
     result: Mapping[str, object] = values
     if callable(tie.source):
-        result = _call(tie, tie.source, values, types, rebuild, checks_order)
+        model = rebuild(values)
+        with noting(f"That is the tie of {tie.rule!r}.", Exception):
+            tree = tie.source(model)
+        result = {x.path: x.value for x in leaf_parts(parts(tree, opens=never))}
     filled = {}
     for path, place in tie.targets:
         place = "" if "" in result else place  # one array serves for all
-        if place in result:
-            filled[path] = _fitted(tie, path, result[place], types[path])
-        elif isinstance(tie.source, str) and place in types:
-            raise tie.unfilled(path, place)
-        else:
+        if place not in result:
             fault = f"which has no array at {shown(place)}"
             raise tie.error(path, fault, "Tie it to an array, or to a like subtree")
+        filled[path] = _fitted(tie, path, result[place], types[path])
     return filled
 
 
-def _call(
-    tie: Tie,
-    function: Callable[[PyTree], PyTree],
-    values: Mapping[str, Array],
+def require_order(
+    ties: Sequence[Tie],
+    arrays: Mapping[str, Array],
     types: Mapping[str, ArrayType],
     rebuild: Callable[[Mapping[str, Array]], PyTree],
-    checks_order: bool,
-) -> dict[str, object]:
-    def result(blanks: Sequence[Array]) -> dict[str, object]:
-        model = rebuild({**values, **dict(zip(unfilled, blanks, strict=True))})
-        try:
-            tree = function(model)
-        except Exception as error:
-            error.add_note(f"That is the tie of {tie.rule!r}.")
-            raise
-        return {part.path: part.value for part in leaf_parts(parts(tree, opens=never))}
+) -> None:
+    """Trace the ties once, and refuse them if one reads a tied array's old value."""
+    rule_of = {path: tie.rule for tie in ties for path, _ in tie.targets}
 
-    # A node may need real arrays, so blanks stand for what is not filled in yet.
-    unfilled = [path for path in types if path not in values]
-    blanks = [_blank(*types[path]) for path in unfilled]
-    if checks_order:
-        arrays = jax.make_jaxpr(lambda xs: eqx.filter(result(xs), eqx.is_array))
-        is_read = inputs_read(arrays(blanks).jaxpr)
-        if any(is_read):
-            raise tie.unfilled(tie.targets[0][0], unfilled[is_read.index(True)])
-    return result(blanks)
+    def fill(*old: Array) -> list[Array]:
+        values = dict(zip(arrays, old, strict=True))
+        for tie in ties:
+            values |= tied_values(tie, values, types, rebuild)
+        return [values[path] for path in rule_of]
+
+    program = jax.make_jaxpr(fill)(*arrays.values())
+    for path, is_read in zip(arrays, inputs_read(program.jaxpr), strict=True):
+        if is_read and path in rule_of:
+            raise ValueError(
+                f"{_SUBJECT}: {shown(path)} is not filled in yet when a tie reads it. "
+                f"Ties are filled in order: put the tie of {rule_of[path]!r} before "
+                f"those that read it, or end tie= with {{{path!r}: None}}."
+            )
 
 
-def _blank(shape: tuple[int, ...], dtype: np.dtype) -> Any:
-    """An array that takes no memory, unless it is a PRNG key."""
+def blank(shape: tuple[int, ...], dtype: np.dtype) -> Any:
+    """Stands for a tied array in the model that an earlier tie's function gets."""
     if not is_numeric(dtype):
         return jnp.zeros(shape, dtype)
-    return np.broadcast_to(np.zeros((), dtype), shape)
+    return np.broadcast_to(np.zeros((), dtype), shape)  # it takes no memory
 
 
 def _fitted(tie: Tie, path: str, value: PyTree, array_type: ArrayType) -> Array:
