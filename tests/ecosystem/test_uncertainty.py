@@ -217,6 +217,45 @@ def test_what_the_data_cannot_tell_apart(kind, short_by, repeats):
     assert "cannot tell it from" in repr(fit)
 
 
+@pytest.mark.parametrize(
+    ("kind", "offsets"), [("residuals", (1e4, 3e5, 6e5)), ("nll", (30, 2000, 1e5))]
+)
+def test_an_axis_that_rounding_hides_makes_no_other_error_too_small(kind, offsets):
+    """Far from the origin, float32 cannot tell a slope from an intercept."""
+    x, y = X / 2 + 2, 1 + NOISE[0]
+
+    @jax.jit
+    def errors(values, shifted):
+        def residuals(k):
+            return (k[0] * shifted + k[1] + k[2] * x**2 - y) / 0.05
+
+        return at(values, residuals, kind).stderr[""]
+
+    curvature_errors = []
+    for offset in offsets:
+        values, _ = linear_fit([x, x**0, x**2], y)
+        values[1] -= values[0] * offset
+        curvature_errors.append(errors(values, x + offset)[2])
+    expected = linear_fit([x, x**0, x**2], y)[1][2]
+    assert_allclose(curvature_errors, [expected, np.inf, np.inf], rtol=0.02)
+
+
+def test_missing_data_take_no_part_in_the_noise():
+    @jax.jit
+    @jax.vmap
+    def fit(y):
+        params, build = jarp.parameters({"mean": jnp.nanmean(y)})
+        return jarp.uncertainty(
+            build, params, residuals=lambda m: jnp.where(jnp.isnan(y), 0, m["mean"] - y)
+        )
+
+    sizes = 80, 10, 1
+    fits = fit(np.where(np.arange(80) < np.c_[list(sizes)], NOISE[0], np.nan))
+    expected = [NOISE[0, :n].std(ddof=1) / np.sqrt(n) for n in sizes[:2]]
+    assert_allclose(fits.stderr["mean"], [*expected, np.nan], rtol=1e-4)
+    assert fits.converged.tolist() == [True, True, False]
+
+
 def test_an_undetermined_value_takes_no_degree_of_freedom():
     y = 2 * X + 1 + NOISE[0]
     fit = fitted(jnp.ones(3), lambda k: k[0] * k[1] * X + k[2] - y)
@@ -464,6 +503,7 @@ def test_the_table():
     [
         (jnp.ones(2), {}, "exactly one of"),
         (jnp.ones(2), {"nll": jnp.sum, "residuals": jnp.abs}, "exactly one of"),
+        (jnp.ones(2), {"residuals": abs, "absolute_sigma": 0.05}, "True or False"),
         (jnp.ones(2), {"residuals": jnp.sum}, "not their sum of squares"),
         (jnp.ones(2), {"nll": jnp.abs}, "one real number"),
         (jnp.ones(2), {"nll": lambda k: 1j * k.sum()}, "one real number"),

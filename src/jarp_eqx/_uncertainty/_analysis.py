@@ -17,7 +17,7 @@ from jaxtyping import Array, PyTree
 from jarp_eqx._core._arrays import has_tracers, is_complex
 from jarp_eqx._core._paths import shown
 from jarp_eqx._parameters._builder import Builder
-from jarp_eqx._text import described
+from jarp_eqx._text import described, short
 from jarp_eqx._uncertainty import _spread
 from jarp_eqx._uncertainty._coordinates import (
     Coordinates,
@@ -67,8 +67,9 @@ def uncertainty(
             free and tied entries at most, which are real, and float32 or float64.
         best: The fitted `params`.
         residuals: A function of the model that gives the array, or tree of arrays,
-            whose squares were summed. A complex residual counts as two real ones. JAX
-            must be able to differentiate it in forward mode.
+            whose squares were summed. JAX must be able to differentiate it in forward
+            mode. A complex residual counts as two real ones. One that is exactly zero
+            whatever the values, as for missing data, does not count.
         nll: In place of `residuals`, a function of the model that gives the negative
             log-likelihood. That is the sum over the data, and not the mean.
         absolute_sigma: Whether the residuals are already divided by the true noise.
@@ -97,6 +98,11 @@ def uncertainty(
         raise TypeError(
             "uncertainty takes exactly one of residuals= and nll=, each a function of "
             "the model."
+        )
+    if not isinstance(absolute_sigma, bool | np.bool_):
+        raise TypeError(
+            f"uncertainty: absolute_sigma is True or False; got {short(absolute_sigma)}"
+            ". If you know the noise, divide the residuals by it and pass True."
         )
     space = Coordinates(build)
     point = space.point_of(best)
@@ -252,8 +258,9 @@ def _require_finite(values: Array, name_of: Callable[[int], str]) -> None:
     if not np.isfinite(host).all():
         index = int(np.isfinite(host).argmin())
         raise ValueError(
-            f"uncertainty: {name_of(index)} is {host[index]} at `best`. Leave out "
-            "data that are missing, and see whether the solver has diverged."
+            f"uncertainty: {name_of(index)} is {host[index]} at `best`. See whether "
+            "the solver has diverged. For missing data, make the residual 0 with "
+            "jnp.where."
         )
 
 

@@ -19,6 +19,8 @@ _MAX_FALL = 0.5
 # Below these multiples of the rounding, a direction counts as flat.
 _FLAT_SINGULAR_VALUE = 30
 _FLAT_EIGENVALUE = 100
+# The error of a decomposed matrix, in multiples of the rounding.
+_LEAK = 3
 
 _matmul = functools.partial(jnp.matmul, precision="highest")
 
@@ -71,7 +73,9 @@ class Spread(NamedTuple):
         units: The error of each coordinate, in steps, if the others were known and the
             noise were one. It is 0 for a coordinate that is held at a bound.
         axes: The principal axes as columns, in those units, each as long as its error.
+            A flat one is as long as one over the error of the decomposed matrix.
         is_flat: The axes along which the cost does not change, to within rounding.
+        leaks: How much of each other axis that error may have mixed into a flat one.
         noise: What multiplies every error. It is NaN if there are no errors to give.
         is_held: The coordinates that are pressed against a bound.
         gaps: How far those still are from it, in steps.
@@ -80,6 +84,7 @@ class Spread(NamedTuple):
     units: Array
     axes: Array
     is_flat: Array
+    leaks: Array
     noise: Array
     is_held: Array
     gaps: Array
@@ -97,10 +102,14 @@ def of_residuals(
 ) -> Verdict:
     """Judge a least-squares fit, from the rows of its transposed Jacobian."""
     num_free, num_residuals = rows.shape
+    # The rows are reduced before they are joined, which saves a copy of them.
+    largest = jnp.append(jnp.abs(rows).max(axis=1), jnp.abs(residuals).max())
+    is_finite = jnp.isfinite(rows).all() & jnp.isfinite(residuals).all()
+    # A residual that is zero whatever the values is padding, and shows no noise.
+    num_data = jnp.sum((residuals != 0) | (rows != 0).any(axis=0))
+
     # One QR decomposition shrinks the Jacobian and the residuals to a small triangle.
     both = jnp.concatenate([rows, residuals[None]])
-    largest = jnp.abs(both).max(axis=1)
-    is_finite = jnp.isfinite(both).all()
     both = jnp.where(is_finite, both / _or_one(largest)[:, None], 0)
     both = jnp.pad(both, [(0, 0), (0, max(num_free + 1 - num_residuals, 0))])
     triangle = jnp.linalg.qr(both.T, mode="r")
@@ -110,8 +119,8 @@ def of_residuals(
     units, total_misfit = 1 / _or_one(lengths * largest)[:-1], (lengths * largest)[-1]
 
     def noise_with(rank: Array | int) -> Array:
-        freedom = jnp.asarray(num_residuals - rank, rows.dtype)
-        return total_misfit / jnp.sqrt(freedom)
+        freedom = (num_data - rank).astype(rows.dtype)
+        return jnp.where(freedom > 0, total_misfit / jnp.sqrt(freedom), jnp.nan)
 
     noise = 1.0 if absolute_sigma else _or_one(noise_with(num_free))
     slopes = _matmul(misfit, jacobian) * (total_misfit / noise)
@@ -120,8 +129,8 @@ def of_residuals(
     is_held = is_pressed(jnp.abs(slopes), distances, distances)
 
     left, singular, right = jnp.linalg.svd(jnp.where(is_held[None], 0, jacobian))
-    floor = _FLAT_SINGULAR_VALUE * eps * jnp.maximum(singular[0], 1)
-    is_flat = singular < floor
+    grain = eps * jnp.maximum(singular[0], 1)
+    is_flat = singular < _FLAT_SINGULAR_VALUE * grain
     scatter = jnp.where(is_finite, noise_with(jnp.sum(~is_flat)), jnp.nan)
     noise = jnp.where(is_finite, 1, scatter) if absolute_sigma else scatter
 
@@ -131,8 +140,9 @@ def of_residuals(
     )
     spread = Spread(
         jnp.where(is_held, 0, units),
-        right.T / jnp.maximum(singular, floor)[None],
+        right.T / jnp.where(is_flat, _LEAK * grain, singular)[None],
         is_flat,
+        jnp.ones_like(singular),
         noise,
         is_held,
         jnp.where(is_held, gaps, 0),
@@ -242,10 +252,14 @@ def of_hessian(hessian: Hessian, rows_at_minimum: Array, steps: Array) -> Verdic
     is_flat = (jnp.abs(hessian.values) <= hessian.floor) | vanishes
     is_valid = hessian.is_finite & (is_flat | (hessian.values > 0)).all()
     nan = jnp.full((), math.nan, units.dtype)
+    # The curvature that vanishes is an error of the matrix, just as rounding is.
+    grain = hessian.floor / _FLAT_EIGENVALUE
+    error = _LEAK * (grain + jnp.abs(hessian.values - values_later))
     spread = Spread(
         jnp.where(is_held, 0, units),
-        hessian.vectors * widths[None],
+        hessian.vectors * jnp.where(is_flat, 1 / error, widths)[None],
         is_flat,
+        widths,
         jnp.where(is_valid, 1, nan),
         is_held,
         hessian.gaps,
@@ -277,9 +291,10 @@ def propagate(spread: Spread, rows: Array) -> Errors:
     lengths = jnp.linalg.norm(resolved, axis=1)
     stderr = sizes * lengths * spread.noise
 
-    # A flat axis is as short as rounding allows. If it dominates even so, its part in
-    # this quantity is real, and no leak from the decomposition.
-    is_undetermined = jnp.linalg.norm(along_axes - resolved, axis=1) > lengths
+    # A quantity is undetermined if it changes along a flat axis by more than a leak.
+    # Even a slight change counts: the axis may be far longer than rounding can show.
+    leak = jnp.linalg.norm(resolved * spread.leaks[None], axis=1)
+    is_undetermined = jnp.linalg.norm(along_axes - resolved, axis=1) > leak
     held = jnp.where(spread.is_held[:, None], jnp.abs(rows), 0)
     at_bound = held.any(axis=0) & (_matmul(spread.gaps, held) >= stderr)
     at_bound &= ~is_undetermined
