@@ -1,4 +1,5 @@
 import dataclasses
+import enum
 import logging
 import types
 
@@ -282,6 +283,14 @@ def kernel(marker):
     return lambda setting: Kernel(setting=setting)
 
 
+Kind = enum.Enum("Kind", ["RBF", "MATERN"])
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    value: object
+
+
 class TestStaticValues:
     @pytest.mark.parametrize("marker", [jarp.static, eqx.field])
     @pytest.mark.parametrize(
@@ -292,6 +301,9 @@ class TestStaticValues:
             (None, 128),
             (128, None),
             (True, 1),
+            (Kind.RBF, Kind.MATERN),
+            (Options(1), Options(2)),
+            (Options([eqx.nn.Dropout(0.1)]), Options([eqx.nn.Dropout(0.2)])),
             ({"a": ["x"]}, {"a": ["y"]}),
             ({"x", "y"}, {"x", "z"}),
             (tuple(map(str, range(300))), tuple(map(str, range(1, 301)))),
@@ -311,7 +323,15 @@ class TestStaticValues:
         ("marker", "saved", "other"),
         [
             (eqx.field, "rbf", "matern"),
+            (eqx.field, ("x", "y"), ("x", "z")),
+            (eqx.field, Kind.RBF, Kind.MATERN),
+            (eqx.field, Options(1), Options(2)),
             (jarp.auto, "rbf", "matern"),
+            (jarp.auto, Kind.RBF, Kind.MATERN),
+            (jarp.auto, Options(1), Options(2)),
+            (jarp.auto, ["x"], ["x", "y"]),
+            (jarp.auto, (None, 1), (2, 1)),
+            (jarp.auto, ("x", "y"), ("x", 2.0)),
             (jarp.auto, "unit", 2.0),
             (jarp.auto, None, 128),
             (jarp.auto, {1, 2}, {1, 3}),

@@ -10,12 +10,22 @@ from typing import Any
 import equinox as eqx
 import jax
 import numpy as np
+from jax.tree_util import is_tree_node
 from jaxtyping import PyTree
 
-from jarp_eqx._classes._static_record import RECORD_KEY
+from jarp_eqx._classes._static_record import RECORD_KEY, is_plain
 from jarp_eqx._core._arrays import NUMBERS, is_shaped
 from jarp_eqx._core._metadata import attributes_of, is_flat
-from jarp_eqx._core._paths import Part, holds_nodes, parts, same_path, shown, subtree
+from jarp_eqx._core._paths import (
+    Part,
+    children,
+    holds_nodes,
+    parts,
+    same_path,
+    shown,
+    subtree,
+    unwrap,
+)
 from jarp_eqx._core._rules import DottedKey
 from jarp_eqx._core._selection import Selection, spread
 from jarp_eqx._text import short
@@ -30,37 +40,43 @@ class _Use(enum.IntEnum):
 
 
 def _holds_numbers(value: object) -> bool:
-    if not isinstance(value, dict | list | tuple):
-        return False
-    items = value.values() if isinstance(value, dict) else value
-    return any(type(item) in NUMBERS for item in items)
+    inside = map(unwrap, (children(value) or {}).values())
+    return type(value) in NUMBERS or any(map(_holds_numbers, inside))
 
 
-def _is_setting(part: Part, parent: Part, field: dataclasses.Field[Any] | None) -> bool:
-    """Whether a part is compared, though what holds it is loaded."""
-    if part.in_metadata and not part.is_node:
-        is_plain = isinstance(part.value, str | set | frozenset | list | tuple | dict)
-        if is_plain and not _holds_numbers(part.value):  # so no key could store it
-            return True
+def _is_static(part: Part, parent: Part, field: dataclasses.Field[Any] | None) -> bool:
+    if part.declared is not None and part.declared.role in ("static", "auto"):
+        return part.declared.role == "static"
     if field is None:
         return False
-    if isinstance(part.value, str):
-        return True
-    if part.declared is not None and part.declared.role in ("static", "auto"):
-        # A `None` counts only in `auto()`. Elsewhere `eqx.filter` may have left it.
-        return part.declared.role == "static" or part.value is None
     return field.metadata.get("static") or (part.in_metadata and not parent.in_metadata)
+
+
+def _has_no_array_form(part: Part) -> bool:
+    """Whether no key can store a value, so that it can only be compared.
+
+    A function or `None` among the data does not count, since `eqx.filter` swaps the one
+    for the other. In `auto()`, a function would have been metadata.
+    """
+    if part.value is None and part.declared and part.declared.role == "auto":
+        return True
+    if not (part.in_metadata or (part.is_leaf and is_plain(part.value))):
+        return False
+    return not (_holds_numbers(part.value) or _holds_arrays(part.value))
 
 
 def _uses(all_parts: Sequence[Part]) -> tuple[list[_Use], set[int]]:
     """The use of each part, and the indices of those that go into the record."""
-    uses, recorded = [_Use.LOADED], set()
+    uses, recorded, in_field = [_Use.LOADED], set(), [False]
     for index, part in enumerate(all_parts[1:], start=1):
         parent, use = all_parts[part.parent], uses[part.parent]
         field = getattr(type(parent.value), "__dataclass_fields__", {}).get(part.name)
-        is_field_of_setting = use is _Use.COMPARED and field is not None
-        is_new_setting = use is _Use.LOADED and _is_setting(part, parent, field)
-        if is_field_of_setting or is_new_setting:
+        in_field.append(field is not None or in_field[part.parent])
+        if use is _Use.LOADED and in_field[index]:
+            has_entry = _is_static(part, parent, field) or _has_no_array_form(part)
+        else:  # inside a compared value, only the fields of a module have their own
+            has_entry = use is _Use.COMPARED and field is not None
+        if has_entry:
             # A `StateIndex` holds its own path, which depends on what holds the model.
             is_skipped = part.is_hidden or type(parent.value) is eqx.nn.StateIndex
             if is_skipped or (field is not None and not field.compare):
@@ -78,7 +94,7 @@ def _walk(tree: PyTree) -> list[Part]:
     to_open = {
         part.path
         for part, use in zip(all_parts, _uses(all_parts)[0], strict=True)
-        if use is _Use.LOADED and not part.is_node and _holds_numbers(part.value)
+        if use is _Use.LOADED and not part.is_node and is_tree_node(type(part.value))
     }
     if not to_open:
         return all_parts

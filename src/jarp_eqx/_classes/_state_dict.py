@@ -95,7 +95,11 @@ def _read(
         elif value is not like:
             new[index] = value
         elif key not in state and type(like) in NUMBERS:
-            compared[key] = like  # it may have been a `None` or a string when saved
+            # It may have been a `None` or a string when saved, and so be in the record,
+            # alone or with its container.
+            compared[key], part = like, chosen.all_parts[index]
+            while (part := chosen.all_parts[part.parent]).in_metadata:
+                compared[part.path] = part.value
     for key in chosen.records:
         misfits |= compare_record(key, state[key], compared)
     return new, misfits

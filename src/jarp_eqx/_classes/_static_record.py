@@ -12,8 +12,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import numpy as np
+from jax.tree_util import is_tree_node
 
 from jarp_eqx._core._arrays import NUMBERS
 from jarp_eqx._core._metadata import is_flat
@@ -29,8 +29,11 @@ def _digest(text: str) -> str:
     return "#" + hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:16]
 
 
-def _text(value: Any) -> str:
-    """A text that is the same in every process exactly for the same plain value."""
+def _text(value: Any, skips_modules: bool = True) -> str:
+    """A text that is the same in every process exactly for the same plain value.
+
+    The fields of a module have entries of their own, except inside a plain dataclass.
+    """
     if isinstance(value, np.generic):
         value = value.item()
     cls = type(value)
@@ -40,22 +43,26 @@ def _text(value: Any) -> str:
         return _digest(str(value.name))
     if isinstance(value, str):
         return _digest(value)
-    write = repr if is_flat(value) else _text  # a vocabulary takes no call for a word
+    is_long = is_flat(value)  # as a vocabulary is, which must take no call for a word
+    write = repr if is_long else lambda item: _text(item, skips_modules)
     if isinstance(value, dict):
         items = [*map(write, value), *map(write, value.values())]
     elif isinstance(value, set | frozenset):
         items = sorted(map(write, value))
     elif isinstance(value, tuple | list):
         items = list(map(write, value))
-    elif dataclasses.is_dataclass(cls) and not jax.tree_util.is_tree_node(cls):
-        # The fields of a module are not here, since each has an entry of its own.
+    elif dataclasses.is_dataclass(cls) and not (skips_modules and is_tree_node(cls)):
         fields = [x for x in dataclasses.fields(value) if x.compare and x.repr]
-        items = [_text(getattr(value, field.name, None)) for field in fields]
+        items = [_text(getattr(value, x.name, None), False) for x in fields]
     else:
         return _NOT_PLAIN
     text = f"({', '.join(items)})"
-    is_shown = isinstance(value, tuple | list) and write is _text
+    is_shown = isinstance(value, tuple | list) and not is_long
     return text if is_shown and len(text) <= _LONGEST_TEXT else _digest(text)
+
+
+def is_plain(value: object) -> bool:
+    return _text(value) != _NOT_PLAIN
 
 
 def write_record(values: Mapping[str, object]) -> np.ndarray:
