@@ -65,7 +65,7 @@ def _check_new_module(module: Any) -> None:
             vars(module)[name] = converter.give_role(getattr(module, name))
     names = module_fields(type(module))
     _check_values(module, names)
-    # The first check is the quick one, which takes no `ShapeDtypeStruct` for an array.
+    # The first check is quick, but refuses a `ShapeDtypeStruct`. The second allows one.
     if _has_checked_annotations(module) and _mismatch(module, names):
         _require(_member_mismatch(module, dict.fromkeys(names, 0)))
 
@@ -82,7 +82,7 @@ def check_changed_module(
     try:
         return _run_invariants(module)
     except Exception:
-        # An original that passes only member by member is a batch too.
+        # If the original passes only member by member, it is a batch too.
         old_shape = _shape_that_passes(original)
         if not old_shape:
             raise
@@ -161,7 +161,7 @@ def _check_annotations(
     # Metadata that has not changed was checked before, and binds no axis.
     state = vars(module)
     data = (n for n in module_fields(type(module)) if not isinstance(state.get(n), Box))
-    # The changed fields come last, so that a clash of axes is laid at their door.
+    # The changed fields come last, so that an error about an axis names one of them.
     names = [*(name for name in data if name not in changed), *changed]
     if not _mismatch(module, names):
         return ()

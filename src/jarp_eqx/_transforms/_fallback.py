@@ -46,15 +46,15 @@ _ARRAY_WOULD_DO = {
     "a name holds a traced value": r"^KeyError.*Tracer",
     "a bound of an unrolled loop is traced": r"loop bounds are statically known",
 }
-# For these, a concrete JAX array may fail too, where a NumPy scalar does not.
+# These uses refuse a concrete JAX array too, so the Python path passes NumPy scalars.
 NEEDS_SCALAR = {
     "a dict key or set item is traced": r"unhashable type: '\w*Tracer'",
     "a static argument is traced": r"(hashable static|__hash__).*Tracer",
     "a repeat count is traced": r"for \*=?:(?=.*Tracer').*'(list|tuple|str)'",
     "an enum's value is traced": r"Tracer\S* is not a valid",
     "a seed is traced": r"SeedSequence expects.*Tracer",
-    # Python names the type that it refuses. A number would do no better as a function,
-    # or with an operand that arrays refuse; and `Tracer(...)` is a mere quotation.
+    # Any other `TypeError` that names a tracer's type. Left out are those that a
+    # concrete value would cause too, and those that only print one, as `Tracer(...)`.
     "a traced value is used as a Python number": (
         r"^TypeError: (?!unsupported operand|.*(not supported between|not callable))"
         r".*Tracer\b(?![(<])"
@@ -167,7 +167,11 @@ class Failure:
 
 
 def failure_of(program: Program, arrays: Sequence[object]) -> Failure:
-    """The record lies in JAX's cache of traces, and is forgotten when a trace is."""
+    """Give the record for arrays like these.
+
+    It is the static result of a jitted function. So JAX keeps one for each set of
+    shapes, dtypes and settings, and forgets it when it forgets its traces.
+    """
     program.failures = program.failures or jax.jit(lambda *_: Failure())
     return program.failures.trace(*arrays).out_info
 
@@ -189,7 +193,7 @@ def with_fallback(
         if cause is not None:
             try:
                 result = _checked(in_python(cause))
-            except Exception as error:  # the memory may be stale, so ask JAX
+            except Exception as error:  # JAX may succeed now, as with other bounds
                 from_python, failure_of(program, arrays).cause = error, None
             else:
                 return _report(fn, cause, result)

@@ -84,8 +84,9 @@ def _weakly(leaf: Any) -> Callable[[], object]:
 class _Transformed:
     """The transform, applied once, so that JAX finds its own caches again.
 
-    A custom derivative rule can run after the call has ended. So this keeps the
-    metadata of the latest call, weakly, where other programs read the call in progress.
+    `filter_jit` reads the metadata of the call in progress. That would not do here,
+    since JAX may run a custom derivative rule after the call has ended. So this keeps
+    the metadata of the latest call, by weak references.
     """
 
     def __init__(

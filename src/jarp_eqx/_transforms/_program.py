@@ -59,7 +59,7 @@ def own_copies(arrays: Iterable[Any]) -> list[Any]:
 
 
 def forbids_fallback() -> bool:
-    """A program that was traced otherwise may have a fallback built in."""
+    """Part of each key: a program traced with fallbacks allowed may contain one."""
     return option("fallback") == "raise"
 
 

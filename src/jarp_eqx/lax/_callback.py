@@ -100,15 +100,13 @@ def trace_callback(
     inlined, traced = trace_as(fn, run, paths, (*index, *tracers))
     returned: Returned = traced.out_info[1]
     sources = _forwarded_inputs(traced.jaxpr.jaxpr, len(tracers))
-    size = len(packed[0].leaves) if role in (Role.BODY, Role.STEP) else 0  # the carry's
+    num_carry = len(packed[0].leaves) if role in (Role.BODY, Role.STEP) else 0
     for output in returned.in_module:
         source = sources[output]
-        if source is not None and (role is Role.BRANCH or source == output < size):
+        if source is not None and (role is Role.BRANCH or source == output < num_carry):
             # If the body changes a weak dtype, JAX traces it again with the new one.
-            now, start = (
-                jax.typeof(tracers[source]),
-                jax.typeof(operands.traced[source]),
-            )
+            now = jax.typeof(tracers[source])
+            start = jax.typeof(operands.traced[source])
             if (now.dtype, now.weak_type) == (start.dtype, start.weak_type):
                 returned.forwarded[output] = source
     _refuse_trained_floats(fn, operands, index, tracers, returned)
@@ -117,8 +115,8 @@ def trace_callback(
         return Packed(arrays, returned.paths, returned.form), returned
     if role in (Role.CONDITION, Role.ROW):
         return arrays[0] if role is Role.CONDITION else arrays, returned
-    carry = Packed(arrays[:size], packed[0].paths)
-    return carry if role is Role.BODY else (carry, arrays[size:]), returned
+    carry = Packed(arrays[:num_carry], packed[0].paths)
+    return carry if role is Role.BODY else (carry, arrays[num_carry:]), returned
 
 
 def _split_result(

@@ -143,7 +143,7 @@ class Operands:
 
     @property
     def jax_would_refuse(self) -> bool:
-        """Whether a leaf is metadata, so that `jax.lax` sets no result to match."""
+        """Whether some leaf is metadata, so that `jax.lax` would refuse the call."""
         return self.skeleton.roles.has_metadata
 
     def traced_in_output(self, output: PyTree) -> list[bool]:

@@ -44,8 +44,9 @@ class PythonCall:
         self, operands: Operands, numbers_are_metadata: bool, uses_numpy: bool
     ) -> None:
         self._operands, self._uses_numpy = operands, uses_numpy
-        # The numbers that stay as they are in a module. A float that became an array
-        # would be trained, which only a program that `jax.lax` accepts has asked for.
+        # The types of number that stay Python numbers in a module. A training step
+        # would move a float that became an array, so floats are converted only if
+        # `jax.lax` accepts the operands, and so would convert them too.
         self._metadata_types: tuple[type, ...] = ()
         if numbers_are_metadata or operands.jax_would_refuse:
             self._metadata_types = NUMBERS if numbers_are_metadata else (float,)

@@ -101,13 +101,14 @@ def _split_batch(tree: PyTree) -> tuple[list[AnyArray], Skeleton, int]:
     for index, array in enumerate(arrays):
         if not array.ndim or array.shape[0] != arrays[0].shape[0]:
             paths = list(compress(leaf_paths(tree), skeleton.roles.is_array))
-            found = (
+            arrays_shown = (
                 f"{shown(paths[i])} is {array_type(arrays[i])}"
                 for i in sorted({0, index})
             )
             raise ValueError(
                 f"The arrays of a batch need one leading axis in common, but "
-                f"{' and '.join(found)}. Make batches with jarp.tree.stack or vmap."
+                f"{' and '.join(arrays_shown)}. Make batches with jarp.tree.stack or "
+                "vmap."
             )
     return arrays, skeleton, arrays[0].shape[0]
 
