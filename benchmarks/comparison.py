@@ -11,6 +11,7 @@ import liblaf.jarp
 import lmfit
 import numpy as np
 import optax
+import optimistix
 import paramax
 from flax import nnx
 from jaxtyping import Array, Float
@@ -77,6 +78,15 @@ def trained_by_mask(model, mask):
     return trained(params, lambda p: eqx.combine(p, rest))
 
 
+def trained_in_the_usual_loop(model):
+    """The same step on the whole model, with `jarp.optimizer` as the only change."""
+    optimiser = jarp.optimizer(optax.adamw(3.0, weight_decay=0.1))
+    grads = eqx.filter_grad(lambda model: (model.a * model.b).sum())(model)
+    arrays = eqx.filter(model, eqx.is_array)
+    updates, _ = optimiser.update(grads, optimiser.init(arrays), arrays)
+    return eqx.apply_updates(model, updates)
+
+
 def trained_by_flax(model):
     graph, params, rest = nnx.split(model, nnx.Param, ...)
     return trained(params, lambda p: nnx.merge(graph, p, rest))
@@ -105,7 +115,6 @@ PLACES = {
     "paramax": (paramax,),
     "Flax NNX": (nnx, nnx.Param),
     "liblaf-jarp": (liblaf.jarp, liblaf.jarp.tree, liblaf.jarp.field),
-    "ours": (jarp, jarp.tree),
 }
 
 
@@ -168,6 +177,39 @@ def lmfit_shares():
     return fitted(residuals, a=share, b=share, c={"expr": "1 - a - b"}).valuesdict()
 
 
+TIMES = np.linspace(0, 6, 50)
+DECAYS = np.outer([3, 2], np.exp(-TIMES / 2)) + np.random.default_rng(0).normal(
+    0, 0.05, (2, 50)
+)
+
+
+def lmfit_tied_fit(t=TIMES, y=DECAYS):
+    def residuals(p):
+        return [p[f"a{i}"] * np.exp(-t / p[f"tau{i}"]) - y[i] for i in (0, 1)]
+
+    params = lmfit.Parameters()
+    for name in ("a0", "a1", "tau0"):
+        params.add(name, value=1, min=0)
+    params.add("tau1", expr="tau0")
+    return lmfit.minimize(residuals, params).params["tau1"].stderr
+
+
+def our_tied_fit(t=TIMES, y=DECAYS):
+    def residuals(m):
+        return [m[i]["a"] * jnp.exp(-t / m[i]["tau"]) - y[i] for i in (0, 1)]
+
+    start = [{"a": jnp.array(1.0), "tau": jnp.array(1.0)}] * 2
+    u, build = jarp.parameters(start, bounds={"**": (0, None)}, tie={"1.tau": "0.tau"})
+    solver = optimistix.LevenbergMarquardt(rtol=1e-5, atol=1e-5)
+    best = optimistix.least_squares(lambda u, _: residuals(build(u)), solver, u).value
+    return jarp.uncertainty(build, best, residuals=residuals).stderr["1.tau"]
+
+
+def with_length(fit):
+    body = inspect.getsource(fit).splitlines()[1:]
+    return f"{fit():.4f}, in {len(list(filter(None, body)))} lines"
+
+
 CASES = {
     "b = 2 is fixed; after a step of AdamW it is": {
         "Equinox": lambda: trained_by_mask(Plain(ONES, TWOS), Plain(True, False)).b,
@@ -175,7 +217,7 @@ CASES = {
         "lmfit": lambda: pulled_down(a=1, b={"value": 2, "vary": False})["b"].value,
         "Flax NNX": lambda: trained_by_flax(flax(ONES, TWOS)).b[...],
         **lacking("train|fix", "liblaf-jarp"),
-        "ours": lambda: trained(*jarp.parameters(Ours(ONES, TWOS))).b,
+        "ours": lambda: trained_in_the_usual_loop(Ours(ONES, TWOS)).b,
     },
     "a is positive; pulled far down it is": {
         **lacking("bound|positive", "Equinox", "Flax NNX", "liblaf-jarp"),
@@ -183,7 +225,7 @@ CASES = {
         "lmfit": lambda: (
             pulled_down(a={"value": 1, "min": 0}, b={"expr": "2"})["a"].value
         ),
-        "ours": lambda: trained(*jarp.parameters(Ours(ONES, TWOS))).a,
+        "ours": lambda: trained_in_the_usual_loop(Ours(ONES, TWOS)).a,
     },
     "b is tied to a; the parameters number": {
         "Equinox and paramax": lambda: count(shared(Plain(ONES, ONES))),
@@ -205,9 +247,12 @@ CASES = {
         "lmfit": lmfit_shares,
         "ours": our_shares,
     },
-    "standard errors": {
-        **lacking("stderr|covar|uncert", *PLACES),
-        "lmfit": lambda: pulled_down(a=1, b={"expr": "2"})["a"].stderr,
+    "the standard error of a tied lifetime": {
+        **lacking(
+            "stderr|covar|uncert", "Equinox", "paramax", "Flax NNX", "liblaf-jarp"
+        ),
+        "lmfit": lambda: with_length(lmfit_tied_fit),
+        "ours": lambda: with_length(our_tied_fit),
     },
     "a field of the wrong shape": {
         "Equinox": lambda: Plain(ONES, LONG),

@@ -12,6 +12,7 @@ import flat
 import jax
 import large
 import paths
+import uncertainty
 from timing import HEADER, cold, report
 
 
@@ -26,6 +27,7 @@ GROUPS = {
     "calls": [calls.filter_jit, calls.donation, calls.numpy_batch, calls.classes],
     "optimizer": [fitting.optimizer_step],
     "parameters": [fitting.training_step, fitting.many_leaves],
+    "uncertainty": [uncertainty.many_fits, uncertainty.large_fit],
     "ravel": [flat.warm_calls, flat.many_leaves],
     "large": [
         large.bounded_vectors,
