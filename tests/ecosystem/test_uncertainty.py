@@ -148,7 +148,7 @@ def test_a_likelihood_against_hesse():
     minuit.errordef = 0.5
     minuit.migrad().hesse()
     params, build = jarp.parameters(Peak(*minuit.values))
-    fit = jarp.uncertainty(
+    fit = eqx.filter_jit(jarp.uncertainty)(
         build, params, nll=lambda p: jnp.sum(p(X) - counts * jnp.log(p(X)))
     )
     assert fit.converged
@@ -172,7 +172,8 @@ def test_partly_free_arrays_and_their_copies():
     assert (fit.stderr["g"], fit.covariance.shape) == (0, (4, 4))
 
 
-def shares_fit(shares, counts, shift=0):
+@jax.jit
+def shares_fit(shares, counts, shift):
     params, build = jarp.parameters(
         {"p": jnp.array(shares)}, transform={"p": biject_to(constraints.simplex)}
     )
@@ -184,7 +185,7 @@ def shares_fit(shares, counts, shift=0):
 
 def test_shares_get_the_multinomial_covariance():
     p = np.array([0.2, 0.3, 0.5])
-    fit = shares_fit(p, 200 * p)
+    fit = shares_fit(p, 200 * p, [0, 0])
     assert fit.converged
     assert_allclose(fit.covariance, (np.diag(p) - np.outer(p, p)) / 200, rtol=1e-3)
 
@@ -192,7 +193,8 @@ def test_shares_get_the_multinomial_covariance():
 @pytest.mark.parametrize(("empty", "shift"), [(0, [-5, 0]), (2, [0, 3]), (2, [0, 30])])
 def test_an_empty_share_is_at_its_bound(empty, shift):
     p = np.insert([0.4, 0.6], empty, 0)
-    fit = shares_fit(np.abs(p - 1e-4 * np.insert([0.4, 0.6], empty, 1)), 200 * p, shift)
+    start = np.abs(p - 1e-4 * np.insert([0.4, 0.6], empty, 1))
+    fit = shares_fit(start, 200 * p, shift)
     assert fit.converged
     assert fit.at_bound["p"].tolist() == (p == 0).tolist()
     assert_allclose(
@@ -370,6 +372,7 @@ def test_converged_means_within_a_tenth_of_an_error(kind, distance):
     fit = at({"mean": mean}, lambda m: (m["mean"] - y) / 0.05, kind, eagerly)
     assert fit.converged == (distance < 0.1)
     assert repr(fit).startswith("NOT CONVERGED") == (distance > 0.1)
+    assert ("NOT CONVERGED" in fit._repr_html_()) == (distance > 0.1)
 
 
 @pytest.mark.parametrize(
@@ -493,6 +496,8 @@ def test_the_table():
     ]
     assert "<b>" not in fit._repr_html_()
     assert "4711" not in fit._repr_html_() + str(fit.to_dict())
+    assert list(fit.to_dict()) == ["name", "value", "stderr", "at_bound", "converged"]
+    assert fit.to_dict()["at_bound"] == [False] * 4 + [True]
     assert fit.to_dict()["value"][0] == pytest.approx(1234.5678)
     assert fit.model["s"].activation is jax.nn.relu
     assert "without values" in repr(jax.eval_shape(analyse, params))
@@ -534,4 +539,7 @@ def test_mistakes_with_the_result():
     fit = at({"k": 1.0}, lambda m: m["k"] - X)
     with pytest.raises(TypeError, match="real and imaginary parts"):
         fit.propagate(lambda m: 1j * m["k"])
+    with pytest.raises(TypeError, match="gives real floating arrays; got None"):
+        fit.propagate(lambda m: None)
+    assert np.isnan(fit.propagate(lambda m: jnp.log(-m["k"]))).all()
     assert eqx.filter_jit(lambda fit: fit.covariance)(fit) == pytest.approx(1 / 80)

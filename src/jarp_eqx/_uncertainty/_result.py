@@ -129,7 +129,7 @@ class Uncertainty(eqx.Module, Generic[_T]):
     def _propagate(self, function: Callable[[_T], _R]) -> tuple[_R, _R]:
         space = Coordinates(self._build)
         values, treedef = jax.tree.flatten(function(self.model))
-        values = list(map(_real_array, values))
+        values = list(map(_real_array, values or [None]))
 
         def flat(point: Array) -> Array:
             leaves = jax.tree.leaves(function(space.model(point)))
@@ -143,7 +143,9 @@ class Uncertainty(eqx.Module, Generic[_T]):
             _spread.propagate(self._spread, rows).stderr, np.cumsum(sizes)[:-1]
         )
         errors = [
-            x.reshape(value.shape) for x, value in zip(pieces, values, strict=True)
+            # The logarithm of a negative number has a derivative, but no error.
+            jnp.where(jnp.isnan(value), jnp.nan, x.reshape(value.shape))
+            for x, value in zip(pieces, values, strict=True)
         ]
         return treedef.unflatten(values), treedef.unflatten(errors)
 
