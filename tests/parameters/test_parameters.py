@@ -417,6 +417,11 @@ def batch_norm():
     return {"norm": norm, "state": state, "fresh": eqx.nn.StateIndex(jnp.ones(3))}
 
 
+def half_fixed(take_apart):
+    tree = {"a": jnp.ones(2), "b": jnp.ones(3)}
+    return take_apart(tree, exclude="b", bounds={"a": (0, 5)})[1]
+
+
 class NonTrainable(eqx.Module):
     __module__ = "paramax.wrappers"
     tree: object
@@ -424,7 +429,12 @@ class NonTrainable(eqx.Module):
 
 @pytest.mark.parametrize(
     "tree",
-    [batch_norm(), {"norm": eqx.nn.LayerNorm(2), "w": NonTrainable(jnp.ones(3))}],
+    [
+        batch_norm(),
+        {"norm": eqx.nn.LayerNorm(2), "w": NonTrainable(jnp.ones(3))},
+        {"norm": eqx.nn.LayerNorm(2), "build": half_fixed(jarp.parameters)},
+        {"norm": eqx.nn.LayerNorm(2), "structure": half_fixed(jarp.ravel)},
+    ],
 )
 def test_what_is_no_weight_is_no_parameter(tree):
     def paths(tree):

@@ -79,10 +79,16 @@ def declared_by(cls: type) -> Mapping[str, Declared]:
     return by_name
 
 
+class NoWeights:
+    """The base of our own PyTrees whose arrays are all fixed, such as `Builder`."""
+
+    __slots__ = ()
+
+
 @functools.lru_cache(maxsize=1024)
 def _holds_no_weights(cls: type) -> bool:
-    """Whether this is another library's class for arrays that are not to be trained."""
-    if issubclass(cls, eqx.nn.State | eqx.nn.StateIndex):
+    """Whether this is a class for arrays that are not to be trained."""
+    if issubclass(cls, NoWeights | eqx.nn.State | eqx.nn.StateIndex):
         return True
     # paramax is no dependency of ours, so its wrapper is known by name.
     return any(

@@ -26,7 +26,7 @@ from jarp_eqx._core._bounds import Bounds, check_bounds
 from jarp_eqx._core._entries import EntryMask
 from jarp_eqx._core._maps import Interval, ValueMap, is_outside
 from jarp_eqx._core._metadata import Box
-from jarp_eqx._core._paths import Part, child_path, never, parts, shown
+from jarp_eqx._core._paths import NoWeights, Part, child_path, never, parts, shown
 from jarp_eqx._core._skeleton import Skeleton
 from jarp_eqx._core._starts import Subject, error_at_entry, require_start, try_start
 from jarp_eqx._parameters._ties import ArrayType, Tie, blank, origins, tied_values
@@ -112,7 +112,7 @@ def _could_have_been_fitted(part: Part) -> bool:
     return isinstance(part.value, float) and (part.is_leaf or is_auto)
 
 
-class Builder(Generic[_T]):
+class Builder(NoWeights, Generic[_T]):
     """Makes a model from any real values of its [`parameters`][jarp_eqx.parameters].
 
     It is a picklable PyTree, so pass it to any jit as an ordinary argument. Its leaves
@@ -259,7 +259,9 @@ class Builder(Generic[_T]):
         if not isinstance(params, Mapping):
             raise TypeError(
                 f"build takes the dict from jarp.parameters, got {described(params)}. "
-                "For a vector from ravel(params), pass structure.unravel(vector)."
+                "For a vector from ravel(params), pass structure.unravel(vector). For "
+                "the solution of optimistix, pass its .value. For a model, call "
+                "jarp.parameters(model) again."
             )
         if params.keys() != set(recipe.keys.values()):
             raise _wrong_keys(list(params), list(recipe.keys.values()))
@@ -423,5 +425,5 @@ def _wrong_keys(given: Sequence[str], wanted: Sequence[str]) -> ValueError:
         faults[5:] = ["..."]
     return ValueError(
         f"build: {', '.join(faults)}. Pass the keys of the params that came with this "
-        "builder from jarp.parameters."
+        "builder from jarp.parameters, and not the model."
     )

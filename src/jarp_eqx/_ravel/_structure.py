@@ -21,6 +21,7 @@ from jarp_eqx._core._arrays import (
     is_numeric,
     refuse_masked,
 )
+from jarp_eqx._core._paths import NoWeights
 from jarp_eqx._core._starts import Subject, require_start, try_start
 from jarp_eqx._internals import is_staging
 from jarp_eqx._ravel._bounds import VectorBounds, real_dtype, slack_by_leaf
@@ -52,7 +53,7 @@ from jarp_eqx._text import Table, described
 _T = TypeVar("_T")
 
 
-class Structure(Generic[_T]):
+class Structure(NoWeights, Generic[_T]):
     """Maps between trees like the one given to [`ravel`][jarp_eqx.ravel] and vectors.
 
     It is immutable and picklable, and a PyTree whose leaves are the arrays left
