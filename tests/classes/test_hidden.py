@@ -125,3 +125,36 @@ def test_the_log_of_retraces_and_the_error_of_a_compiled_function(field, wrap):
     for text in texts:
         assert "client.token" in text
         assert "sesame" not in text
+
+
+@pytest.mark.parametrize("base", [jarp.Module, eqx.Module])
+@pytest.mark.parametrize("marker", [jarp.static, None])
+def test_a_field_that_is_declared_again_stays_hidden(base, marker):
+    class Client(base):
+        token: str = jarp.static(repr=False)
+
+    class Local(Client):
+        token: str = marker(default="none") if marker else "none"
+
+    first, second = Local("sesame-1"), Local("sesame-2")
+    for call in ("describe", "diff", "stack"):
+        text = told(CALLS[call], first, second)
+        assert "token" in text
+        assert "sesame" not in text
+    if marker or base is jarp.Module:  # otherwise no code of ours sees the class
+        assert repr(first).endswith("Local()")
+
+
+def test_a_second_base_hides_a_field_only_in_the_subclass():
+    class Shown(jarp.Module):
+        token: str = jarp.static()
+
+    class Hidden(jarp.Module):
+        token: str = jarp.static(repr=False)
+
+    class Both(Shown, Hidden):
+        pass
+
+    assert "sesame" not in repr(Both("sesame"))
+    assert "sesame" in repr(Shown("sesame"))
+    assert "4321" not in told(Both, 4321)

@@ -12,7 +12,7 @@ from jarp_eqx._classes._conversion import Converter, convert_arrays_early
 from jarp_eqx._classes._storage import open_boxes_on_read
 from jarp_eqx._core._bounds import Bounds, BoundsLike, Transform, parse_transform
 from jarp_eqx._core._metadata import detach
-from jarp_eqx._core._paths import Role
+from jarp_eqx._core._paths import Role, hidden_fields
 from jarp_eqx._typecheck import array_hint
 
 
@@ -59,6 +59,9 @@ class Marker(dataclasses.Field):
     def __set_name__(self, owner: type, name: str) -> None:
         converter: Converter = self.metadata["converter"]
         converter.subject = f"{owner.__name__}.{name}"
+        if any(name in hidden_fields(base) for base in owner.__bases__):
+            self.repr = False
+        converter.is_hidden = not self.repr
         converter.read_hint = functools.cache(lambda: array_hint(owner, name))
         open_boxes_on_read(owner, before_post_init=convert_arrays_early)
         if self.constraints:
@@ -121,7 +124,6 @@ def _marker(role: Role, given: Mapping[str, Any]) -> Any:
     names = given.keys() & {"trainable", "bounds", "transform"}
     constraints = {name: options.pop(name) for name in names}
     converter = Converter(role, own=options.pop("converter", None))
-    converter.is_hidden = not options.get("repr", True)
     plain = eqx.field(converter=converter, static=role == "static", **options)
     return Marker(plain, constraints)
 

@@ -18,6 +18,7 @@ from jarp_eqx._classes._derived import forget
 from jarp_eqx._classes._fields import array, auto, field, static
 from jarp_eqx._classes._replace import replace
 from jarp_eqx._classes._storage import open_boxes_on_read
+from jarp_eqx._core._paths import hidden_fields
 from jarp_eqx._typecheck import Hint, annotations_of, enclosing_names
 from jarp_eqx.tree._describe import describe
 
@@ -73,6 +74,15 @@ def _box_every_field(cls: "type[Module]") -> None:
         cls.__dataclass_fields__[original.name] = boxed
 
 
+def _inherit_hiding(cls: "type[Module]") -> None:
+    """Keep a base's hidden field out of the `repr`, even if it is declared again."""
+    fields = cls.__dataclass_fields__
+    for base in cls.__bases__:
+        for name in hidden_fields(base):
+            fields[name] = copy.copy(fields[name])  # it may belong to another base
+            fields[name].repr = False
+
+
 def _hash_of_metadata(self: "Module") -> int:
     """Hash the boxes, which unlike their values may hold lists and tell 1 from 1.0."""
     state = vars(self)
@@ -123,6 +133,7 @@ class ModuleMeta(EquinoxMeta):
             del cls.__annotations__["_"]
         cls.__jarp_names__ = enclosing_names(cls)
         add_checks(cls)
+        _inherit_hiding(cls)
         if cls.__jarp_kind__ == "frozen_static":
             _box_every_field(cls)
         return cls

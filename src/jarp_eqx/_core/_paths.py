@@ -109,8 +109,9 @@ def constrains_a_field(cls: type) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def hidden_fields(cls: type) -> frozenset[str]:
-    """The names of a class's `repr=False` fields."""
-    fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
+    """The names of the fields that a class, or any of its bases, gives `repr=False`."""
+    bases = filter(dataclasses.is_dataclass, cls.__mro__)
+    fields = (field for base in bases for field in dataclasses.fields(base))
     return frozenset(field.name for field in fields if not field.repr)
 
 
