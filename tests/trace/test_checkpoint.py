@@ -167,3 +167,14 @@ def test_bad_arguments():
 def test_collect_inside_a_traced_function_raises(transform):
     with pytest.raises(RuntimeError, match="inside a traced function"):
         transform(lambda x: recorded(mark, x))(X)
+
+
+@pytest.mark.parametrize("key", ["layer{}".format, lambda i: ("layer", f"{i}")])
+def test_a_key_cannot_show_a_traced_index(key):
+    def f(x):
+        return jax.lax.fori_loop(0, 2, lambda i, x: checkpoint(x, key=key(i)), x)
+
+    with pytest.raises(TypeError, match="use one key for all steps"):
+        capture(f)(X)
+    with pytest.raises(TypeError, match="use one key for all steps"), collect():
+        f(X)

@@ -189,7 +189,16 @@ class TestTracerInText:
             jax.jit(lambda x: call(text, x) and 0)(1.0)
 
     @pytest.mark.parametrize(
-        "transform", [jarp.filter_jit, jarp.filtered(jax.jit), jarp.filtered(jax.vmap)]
+        "transform",
+        [
+            jarp.filter_jit,
+            jarp.filtered(jax.jit),
+            jarp.filtered(jax.vmap),
+            jarp.composite(name="test.text"),
+            lambda f: jarp.trace.patch(
+                lambda x: f(jarp.trace.checkpoint(x, key="h")), {"h": lambda h, n: h}
+            ),
+        ],
     )
     def test_is_an_error_where_nothing_falls_back(self, text, transform):
         with pytest.raises(TypeError, match="formatted into a string"):

@@ -81,6 +81,7 @@ def test_numpy_changed_in_place():
     [
         jarp.filter_jit(jnp.sum),
         jarp.fallback_jit(jnp.sum),
+        jarp.composite(lambda x: x.sum(), name="test.sum"),
         lambda buffer: jarp.cond(True, jnp.sum, jnp.sum, buffer),
     ],
 )

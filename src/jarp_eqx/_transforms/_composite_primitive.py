@@ -15,6 +15,8 @@ from jaxtyping import Array, PyTree
 from jarp_eqx._core._metadata import Box
 from jarp_eqx._core._skeleton import split
 from jarp_eqx._internals import transforms_values
+from jarp_eqx._transforms._errors import refuse_tracer_text
+from jarp_eqx._transforms._program import own_copies
 
 
 def _evaluate(*operands: Array, body: core.Jaxpr, **_: object) -> Sequence[Array]:
@@ -92,11 +94,12 @@ def bind(
 ) -> PyTree:
     """Call `fn` on mixed trees, as one operation on their arrays."""
     arrays, arguments = split((args, kwargs))
-    result_skeletons = []
+    arrays, result_skeletons = own_copies(arrays), []
 
     def body(*arrays: Array) -> list[Array]:
         args, kwargs = arguments.fill(arrays)
         results, skeleton = split(fn(*args, **kwargs))
+        refuse_tracer_text(skeleton.metadata, skeleton.treedef)
         result_skeletons.append(skeleton)
         return results
 

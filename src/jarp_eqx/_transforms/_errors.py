@@ -180,11 +180,11 @@ def trace_as(
 
 
 class TracerInText(TypeError):
-    """A function returned a string that shows a tracer in place of its value."""
+    """A result or a checkpoint's key shows a tracer in place of its value."""
 
 
 # Such as `JitTracer(~float32[])`, or `Traced<int32[3]>` in older versions of JAX.
-_TRACER_TEXT = re.compile(r"Trace(r[(<]|d<).*\w\[.*\]")
+TRACER_TEXT = re.compile(r"Trace(r[(<]|d<).*\w\[.*\]")
 
 
 def refuse_tracer_text(metadata: Iterable[object], treedef: PyTreeDef) -> None:
@@ -196,7 +196,7 @@ def refuse_tracer_text(metadata: Iterable[object], treedef: PyTreeDef) -> None:
         if isinstance(value, Box):
             pending.append(value.value)
         elif isinstance(value, str):
-            if _TRACER_TEXT.search(value):
+            if TRACER_TEXT.search(value):
                 raise TracerInText(
                     "A traced value was formatted into a string of the result, which "
                     "would show a tracer. Return the value itself and format it "

@@ -19,6 +19,7 @@ from jarp_eqx._internals import (
     option_that_loses_checkpoints,
 )
 from jarp_eqx._text import described
+from jarp_eqx._transforms._errors import TRACER_TEXT, TracerInText
 from jarp_eqx.trace._errors import out_of_reach
 from jarp_eqx.trace._host import HostCall, HostTool, Injector, injectors
 from jarp_eqx.trace._values import (
@@ -63,6 +64,11 @@ def checkpoint(value: _T, *, key: Hashable, collection: Hashable = None) -> _T:
     requests = [request for request in mode.requests if request.wants(key, collection)]
     if mode.slot is None and not requests:
         return value
+    if TRACER_TEXT.search(str(key)):
+        raise TracerInText(
+            f"A traced value was formatted into the checkpoint key {key!r}. In a loop, "
+            "use one key for all steps: the tools keep the steps apart."
+        )
     if option := option_that_loses_checkpoints():
         raise RuntimeError(
             f"With the experimental option `{option}` on, JAX may drop or repeat "

@@ -24,6 +24,7 @@ from jarp_eqx._core._arrays import abstract
 from jarp_eqx._core._contexts import Mode, Params, Request, checkpoint_mode
 from jarp_eqx._core._skeleton import Skeleton, partition
 from jarp_eqx._internals import inner_programs, refused_by
+from jarp_eqx._transforms._errors import refuse_tracer_text
 from jarp_eqx.trace._errors import in_batched_control_flow, listed, out_of_reach
 from jarp_eqx.trace._primitive import checkpoint_p
 from jarp_eqx.trace._values import CheckpointInfo, Mark, resharded
@@ -344,6 +345,7 @@ def _trace_with_marks(
 
     def on_arrays() -> Sequence[Array]:
         arrays, skeleton = partition(call())
+        refuse_tracer_text(skeleton.metadata, skeleton.treedef)
         skeletons.append(skeleton)
         return arrays
 
