@@ -345,6 +345,20 @@ class TestStaticValues:
         with pytest.raises(ValueError, match=r"setting\S*: the static value is"):
             load_state_dict(make(other), state_dict(make(saved)))
 
+    @pytest.mark.parametrize("marker", [eqx.field, jarp.auto])
+    @pytest.mark.parametrize(
+        ("saved", "other"),
+        [((5,), (1, 2)), ((), (1,)), (["a", "b"], ["a"]), ([[5]], [[1, 2]])],
+    )
+    def test_so_is_another_number_of_items(self, marker, saved, other):
+        make = kernel(marker(default=None))
+        state = state_dict(make(saved))
+        assert load_state_dict(make(saved), state).setting == saved
+        with pytest.raises(ValueError, match=r"setting\S*: the static value is"):
+            load_state_dict(make(other), state)
+        assert load_state_dict(make(other), state, exclude="setting").setting == other
+        assert load_state_dict(make(other), {"w": np.ones(())}).setting == other
+
     def test_a_filtered_model_loads_into_a_whole_one(self):
         saved, like = (eqx.nn.MLP(1, 1, 1, 1, key=jax.random.key(i)) for i in (0, 1))
         state = state_dict(eqx.filter(saved, eqx.is_array))

@@ -65,8 +65,13 @@ def _has_no_array_form(part: Part) -> bool:
     return not (_holds_numbers(part.value) or _holds_arrays(part.value))
 
 
-def _uses(all_parts: Sequence[Part]) -> tuple[list[_Use], set[int]]:
-    """The use of each part, and the indices of those that go into the record."""
+def _uses(all_parts: Sequence[Part]) -> tuple[list[_Use], set[int], list[bool]]:
+    """Decide what loading does with each part.
+
+    Returns:
+        The use of each part, the indices of those that go into the record, and for
+        each part whether it lies in a field.
+    """
     uses, recorded, in_field = [_Use.LOADED], set(), [False]
     for index, part in enumerate(all_parts[1:], start=1):
         parent, use = all_parts[part.parent], uses[part.parent]
@@ -85,7 +90,7 @@ def _uses(all_parts: Sequence[Part]) -> tuple[list[_Use], set[int]]:
                 use = _Use.COMPARED
                 recorded.add(index)
         uses.append(use)
-    return uses, recorded
+    return uses, recorded, in_field
 
 
 def _walk(tree: PyTree) -> list[Part]:
@@ -111,6 +116,12 @@ def _has_key(part: Part, use: _Use) -> bool:
     # Of the static numbers, those in our own markers have keys beside the record.
     is_marked = part.declared is not None and part.declared.role != "plain"
     return use is _Use.LOADED or is_marked
+
+
+def _needs_its_length(part: Part, use: _Use) -> bool:
+    """A missing number is no error, so `(5,)` would load into `(1, 2)` as `(5, 2)`."""
+    is_sequence = type(part.value) in (list, tuple)
+    return is_sequence and use is _Use.LOADED and not part.is_hidden
 
 
 # What these refer to belongs to the program, and not to one object.
@@ -166,11 +177,15 @@ def _with_ancestors(all_parts: Sequence[Part], indices: Iterable[int]) -> set[in
     return marked
 
 
+def _with_weights(all_parts: Sequence[Part]) -> set[int]:
+    weights = (index for index, part in enumerate(all_parts) if _is_weight(part))
+    return _with_ancestors(all_parts, weights)
+
+
 def _settings_beside(all_parts: Sequence[Part], chosen: set[int]) -> set[int]:
     """All that has no arrays in it, and lies in a module that holds a chosen part."""
     holders = _with_ancestors(all_parts, chosen)
-    weights = (index for index, part in enumerate(all_parts) if _is_weight(part))
-    with_weights, beside = _with_ancestors(all_parts, weights), set()
+    with_weights, beside = _with_weights(all_parts), set()
     for index, part in enumerate(all_parts):
         is_module = isinstance(all_parts[part.parent].value, eqx.Module)
         if index not in with_weights and is_module and part.parent in holders:
@@ -231,7 +246,7 @@ class Contents:
         state_keys: Iterable[str],
     ) -> None:
         self.all_parts = all_parts = _walk(tree)
-        uses, recorded = _uses(all_parts)
+        uses, recorded, in_field = _uses(all_parts)
         with_key = {i for i, part in enumerate(all_parts) if _has_key(part, uses[i])}
         self.has_values = any(uses[index] is _Use.LOADED for index in with_key)
         known = {all_parts[index].path for index in with_key}
@@ -241,10 +256,14 @@ class Contents:
         self.unexpected = [key for key in others if not key.endswith(RECORD_KEY)]
         self.static: dict[str, Any] = {}
         self.keys: dict[str, int] = {}
+        with_weights = _with_weights(all_parts)
         for index in chosen:
             part = all_parts[index]
+            is_setting = in_field[index] and index not in with_weights
             if index in recorded:
                 self.static[part.path] = part.value
+            elif is_setting and _needs_its_length(part, uses[index]):
+                self.static[f"{part.path}.length"] = len(part.value)
             if index in with_key and uses[index] is not _Use.IGNORED:
                 if self.keys.setdefault(part.path, index) != index:
                     raise same_path(part.path)
