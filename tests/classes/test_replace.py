@@ -207,3 +207,12 @@ class TestByKeyword:
     def test_trees_of_other_leaves(self):
         mask = jax.tree.map(lambda _: True, models.layer())
         assert jarp.replace(mask, name="mask").weight is True
+
+
+@pytest.mark.parametrize("rule", ["fraction", "**.fraction"])
+def test_a_natural_value_is_not_put_in_place_of_a_raw_one(rule):
+    params, build = jarp.parameters(models.Decay())
+    with pytest.raises(ValueError, match=r"fraction is held as 'fraction\.raw'"):
+        jarp.replace(params, {rule: 0.25})
+    assert build(jarp.replace(params, {"fraction.raw": jnp.zeros(())})).fraction == 0.5
+    assert jarp.replace(params, {"*": 0}) == dict.fromkeys(params, 0)

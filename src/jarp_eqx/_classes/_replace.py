@@ -89,6 +89,15 @@ def _new_value(all_parts: Sequence[Part], index: int, rule: Rule) -> object:
     return value
 
 
+def _refuse_other_units(part: Part, named: str) -> None:
+    if part.path == f"{named}.raw":
+        raise ValueError(
+            f"replace: {named} is held as {part.path!r}, which is an unconstrained "
+            "value. Replace the natural value in the model and call jarp.parameters "
+            f"again, or name {part.path!r} itself."
+        )
+
+
 def _winners(
     all_parts: Sequence[Part], rules: Sequence[Rule], placed_by: Mapping[str, int]
 ) -> tuple[dict[int, int], set[int]]:
@@ -104,8 +113,10 @@ def _winners(
         The last rule for each of the outermost parts, and all rules that have matched.
     """
     naming = collections.defaultdict(list)
-    for number, matches in enumerate(resolve(rules, all_parts, None).values()):
+    for number, (rule, matches) in enumerate(resolve(rules, all_parts, None).items()):
         for match in matches:
+            if rule.is_exact:
+                _refuse_other_units(all_parts[match.position], match.path)
             naming[match.position].append(number)
     winners, matched, replaced = {}, set(), range(0)
     applied, winner = {-1: -1}, -1
