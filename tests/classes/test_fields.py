@@ -335,7 +335,7 @@ def test_a_list_of_scalars_stays_one_if_the_annotation_asks_for_that():
     assert_same(Holder([jnp.float32(1), 2.0]).xs, [jnp.float32(1), jnp.float32(2)])
 
 
-@pytest.mark.parametrize("value", [1e-50, [0.0, 1e-50], np.array([1e-50j])])
+@pytest.mark.parametrize("value", [1e-50, -1e-40, [0.0, 1e-50], np.array([1e-50j])])
 def test_a_value_of_which_nothing_is_left_is_refused(value):
     class Holder(eqx.Module):
         x: jax.Array = jarp.array()
@@ -345,3 +345,15 @@ def test_a_value_of_which_nothing_is_left_is_refused(value):
     assert Holder([1.0, 1e-50]).x.tolist() == [1, 0]
     with jax.enable_x64():
         assert np.array_equal(Holder(value).x, value)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
+@pytest.mark.parametrize(("dtype", "number"), [("f2", 1e10), ("i1", 300), ("u1", -1)])
+def test_a_number_must_fit_the_arrays_in_its_list(transform, dtype, number):
+    class Holder(eqx.Module):
+        x: jax.Array = jarp.array()
+
+    one = jnp.ones((), dtype)
+    with pytest.raises(ValueError, match=rf"Holder\.x: .* does not fit {one.dtype}"):
+        transform(lambda a: Holder([a, number]))(one)
+    assert_same(Holder([one, 2]).x, jnp.array([1, 2], dtype))

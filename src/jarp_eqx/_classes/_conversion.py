@@ -54,6 +54,14 @@ def _widened(value: Any, kind: type[float | complex]) -> object:
     return value if is_lost else value.astype(dtype)
 
 
+def _vanishes(value: Any, array: np.ndarray) -> bool:
+    """Whether nothing is left of a value in 32 bits. XLA takes even 1e-40 for zero."""
+    is_narrow = array.dtype in (np.float32, np.complex64)
+    if not is_narrow or getattr(value, "dtype", None) == array.dtype:
+        return False
+    return bool(np.all(np.abs(array) < np.finfo(np.float32).tiny) and np.any(value))
+
+
 def _to_array(
     value: object, subject: str, hint: ArrayHint
 ) -> jax.Array | jax.ShapeDtypeStruct:
@@ -68,11 +76,16 @@ def _to_array(
     scalars = jax.tree.leaves(widened) if isinstance(value, list) else []
     on_host = [scalar for scalar in scalars if not isinstance(scalar, jax.Array)]
     if len(on_host) < len(scalars):
-        to_host_array(on_host, subject)  # refuses a number that JAX would overflow
+        numbers, dtype = to_host_array(on_host, subject), jnp.result_type(*scalars)
+        if (lost := lost_in_cast(numbers, dtype)).any():
+            raise ValueError(
+                f"{subject}: {numbers[lost][0]} does not fit {dtype}, the dtype of the "
+                "other items. Cast them to a wider one."
+            )
         return _to_array(jnp.asarray(widened), subject, hint)
     array = to_host_array(widened, subject)
     # The tail of a Gaussian may round to zero, but something has to be left.
-    if not array.any() and np.any(value):
+    if _vanishes(value, array):
         raise ValueError(
             f"{subject}: {short(value)} does not fit {array.dtype}, where it is 0. "
             "Use smaller units, or enable 64-bit types with "
