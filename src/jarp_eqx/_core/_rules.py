@@ -103,9 +103,8 @@ def read_rules(given: Any, subject: str, *, nests: bool = True) -> list[Rule]:
         nests: Whether a dict as a value holds more rules, for what is below its key.
     """
     if not isinstance(given, Mapping):
-        is_many = isinstance(given, Iterable) and not is_rule(given)
         steps: list[Any] = [] if given is None else [given]
-        if is_many:
+        if isinstance(given, Iterable) and not is_rule(given):
             steps = list(given)
         for step in steps:
             if not is_rule(step):
