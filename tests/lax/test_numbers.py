@@ -277,3 +277,14 @@ def test_values_shapes_and_traces_are_those_of_jax(loop, edits, starts):
     (ours, our_traces), (theirs, their_traces) = run(lax), run(jax.lax)
     assert_same(as_arrays(ours), as_arrays(theirs))
     assert our_traces <= their_traces
+
+
+def test_keeping_the_old_value_of_a_float_is_not_taken_for_training():
+    def step(carry, _):
+        m, tag = carry
+        moved = change(m, x=jnp.where(~m.frozen, 9.0, m.x + 1), dt=m.x)
+        return (moved, tag), m.x
+
+    start = State(0.0, frozen=True)
+    (last, _), history = lax.scan(step, (start, "metadata"), length=3)
+    assert (last.x, last.dt, history.tolist()) == (3, 2, [0, 1, 2])

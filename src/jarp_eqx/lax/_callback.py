@@ -109,7 +109,7 @@ def trace_callback(
             start = jax.typeof(operands.traced[source])
             if (now.dtype, now.weak_type) == (start.dtype, start.weak_type):
                 returned.forwarded[output] = source
-    _refuse_trained_floats(fn, operands, index, tracers, returned)
+    _refuse_trained_floats(callback, operands, index, tracers, returned)
     arrays, _ = inlined(*index, *tracers)
     if role is Role.BRANCH:
         return Packed(arrays, returned.paths, returned.form), returned
@@ -200,7 +200,7 @@ def _forwarded_inputs(jaxpr: Jaxpr, num_inputs: int) -> list[int | None]:
 
 
 def _refuse_trained_floats(
-    fn: Callable[..., PyTree],
+    callback: Callback,
     operands: Operands,
     index: Sequence[Array],
     tracers: Sequence[Array],
@@ -212,6 +212,7 @@ def _refuse_trained_floats(
     So call `fn` once more with the Python float, and see whether that comes back. The
     error leads to another attempt, with the numbers in modules as metadata.
     """
+    fn, role = callback
     changed = {
         i: operands.traced[i]
         for i, cls in operands.protected_floats().items()
@@ -226,5 +227,10 @@ def _refuse_trained_floats(
 
     if changed:
         jax.eval_shape(call_with_floats)
+    if role in (Role.BODY, Role.STEP):
+        # The old value may well be kept elsewhere, so look only at its place in the
+        # carry. The carry comes first both in the operands and in the result.
+        in_place = enumerate(compress(leaves, operands.is_traced[: operands.sizes[0]]))
+        leaves = [leaf for i, leaf in in_place if leaf is operands.traced[i]]
     if set(map(id, leaves)) & set(map(id, changed.values())):
         raise TypeError(f"{name_of(fn)} takes a float in a module for a weight.")
