@@ -506,3 +506,8 @@ def test_quiet_donation_leaves_the_warning_filters_to_other_threads(checks):
     assert [f(jnp.ones(n)) for n in (2, 2, 3)] == [2, 2, 3]
     added = [entry[1].pattern for entry in warnings.filters[:-count]]
     assert added == ["set meanwhile 3", "set meanwhile 2"]
+
+
+def test_the_program_has_no_more_layers_than_that_of_equinox():
+    ours, theirs = (jit(jnp.sin) for jit in (jarp.filter_jit, eqx.filter_jit))
+    assert primitives(ours, jnp.ones(1)) == primitives(theirs, jnp.ones(1))

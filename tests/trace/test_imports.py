@@ -1,0 +1,16 @@
+import ast
+import graphlib
+
+from support import ROOT
+
+
+def imported_modules(path):
+    nodes = ast.walk(ast.parse(path.read_text()))
+    return {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+
+
+def test_the_modules_of_trace_form_no_circle_even_through_late_imports():
+    paths = (ROOT / "src" / "jarp_eqx" / "trace").glob("*.py")
+    graph = {f"jarp_eqx.trace.{path.stem}": imported_modules(path) for path in paths}
+    order = list(graphlib.TopologicalSorter(graph).static_order())  # raises on a circle
+    assert order.index("jarp_eqx.trace._values") < order.index("jarp_eqx.trace._host")
