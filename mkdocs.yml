@@ -18,6 +18,7 @@ nav:
   - Notebooks:
       - notebooks/training.ipynb
       - notebooks/global_fit.ipynb
+      - notebooks/spectra.ipynb
       - notebooks/ode_fit.ipynb
       - notebooks/spring_mesh.ipynb
       - notebooks/control_flow.ipynb
