@@ -1,4 +1,4 @@
-"""Print the table of the performance page. Name groups to run only those."""
+"""Print every benchmark as a row of a table. Name groups to run only those."""
 
 import platform
 import statistics
