@@ -362,7 +362,7 @@ class Loose(jarp.Module):
 
 
 @pytest.mark.parametrize(
-    "option", [{"bounds": (0, None)}, {"scale": 2.0}, {"transform": Shares()}], ids=str
+    "option", [{"bounds": (0, None)}, {"scale": 2.0}, {"transform": Shares()}]
 )
 @pytest.mark.parametrize(
     ("tree", "rule"),
