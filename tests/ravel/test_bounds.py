@@ -79,7 +79,8 @@ def test_the_widest_bounds_stay_finite():
     assert np.isfinite(
         [x[:, 0], structure.log_det(u), structure.unconstrain(x)[:, 0]]
     ).all()
-    assert structure.unconstrain(x)[2, 0] == pytest.approx(5, rel=1e-3)
+    for unconstrain in (structure.unconstrain, jax.jit(structure.unconstrain)):
+        assert unconstrain(x)[2, 0] == pytest.approx(5, rel=1e-3)
 
 
 def test_batch_axes_jit_and_the_structure_as_an_argument():

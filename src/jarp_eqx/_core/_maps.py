@@ -170,7 +170,9 @@ def _unconstrain(x: Array, interval: Interval) -> Array:
     to_upper = _where(sides.has_upper, shrink * sides.upper - shrink * x, one)
     from_bounds = jnp.log(to_lower) - jnp.log(to_upper)
 
-    offset = (x - sides.middle) / sides.half_width
+    # XLA divides by `sides.half_width` through its reciprocal, which may underflow.
+    half_width = _where(sides.has_both, to_lower + to_upper, one)
+    offset = (x - sides.middle) / half_width
     is_central = sides.has_both & (jnp.abs(offset) < math.tanh(0.5))
     from_middle = 2 * jnp.arctanh(jnp.where(is_central, offset, 0))
     return _where(sides.has_any, jnp.where(is_central, from_middle, from_bounds), x)
