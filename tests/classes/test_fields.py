@@ -304,10 +304,14 @@ def test_functions_of_jax_pickle_inside_metadata(value):
 
 @pytest.mark.parametrize("base", [jarp.Module, eqx.Module])
 def test_a_marker_inside_annotated_is_refused(base):
-    with pytest.raises(ValueError, match="after the equals sign"):
-
+    def define_and_build():
         class Wrong(base):
             x: typing.Annotated[jax.Array, jarp.array(trainable=False)]
+
+        Wrong(jnp.ones(1))  # Python 3.14 may not evaluate the annotation before this
+
+    with pytest.raises(ValueError, match="after the equals sign"):
+        define_and_build()
 
 
 def test_a_marker_inside_a_string_annotation_is_refused():

@@ -59,7 +59,8 @@ def substitute(hint: Hint, generic: Hint) -> Hint:
     origin = typing.get_origin(generic)
     sources = (origin, *getattr(origin, "__orig_bases__", ()))
     parameters = {p: None for s in sources for p in getattr(s, "__parameters__", ())}
-    if not all(isinstance(parameter, TypeVar) for parameter in parameters):
+    # Without arguments this gives the very same hint, by which `nested` knows a cycle.
+    if not parameters or not all(isinstance(p, TypeVar) for p in parameters):
         return hint
     values = dict(zip(parameters, typing.get_args(generic), strict=False))
     if isinstance(hint, TypeVar):
