@@ -21,6 +21,8 @@ _FLAT_SINGULAR_VALUE = 30
 _FLAT_EIGENVALUE = 100
 # The error of a decomposed matrix, in multiples of the rounding.
 _LEAK = 3
+# How many residuals one QR decomposition takes.
+_BLOCK = 1024
 
 _matmul = functools.partial(jnp.matmul, precision="highest")
 
@@ -96,23 +98,36 @@ class Verdict(NamedTuple):
     reduced_chi2: Array
 
 
+def _triangle(matrix: Array) -> Array:
+    """The square `R` of a QR decomposition.
+
+    A tall matrix is reduced in blocks. The rounding of one long sum would grow with the
+    number of residuals, and make a flat direction look curved.
+    """
+    height, width = matrix.shape
+    num_blocks = math.ceil(height / max(_BLOCK, 16 * width))
+    block = max(math.ceil(height / num_blocks), width)
+    padded = jnp.pad(matrix, [(0, num_blocks * block - height), (0, 0)])
+    triangles = jnp.linalg.qr(padded.reshape(num_blocks, block, width), mode="r")
+    return triangles[0] if num_blocks == 1 else _triangle(triangles.reshape(-1, width))
+
+
 @functools.partial(jax.jit, static_argnames=("absolute_sigma", "eps"))
 def of_residuals(
     rows: Array, residuals: Array, room: Room, *, absolute_sigma: bool, eps: float
 ) -> Verdict:
     """Judge a least-squares fit, from the rows of its transposed Jacobian."""
-    num_free, num_residuals = rows.shape
+    num_free = len(rows)
     # The rows are reduced before they are joined, which saves a copy of them.
     largest = jnp.append(jnp.abs(rows).max(axis=1), jnp.abs(residuals).max())
     is_finite = jnp.isfinite(rows).all() & jnp.isfinite(residuals).all()
     # A residual that is zero whatever the values is padding, and shows no noise.
     num_data = jnp.sum((residuals != 0) | (rows != 0).any(axis=0))
 
-    # One QR decomposition shrinks the Jacobian and the residuals to a small triangle.
+    # A QR decomposition shrinks the Jacobian and the residuals to a small triangle.
     both = jnp.concatenate([rows, residuals[None]])
     both = jnp.where(is_finite, both / _or_one(largest)[:, None], 0)
-    both = jnp.pad(both, [(0, 0), (0, max(num_free + 1 - num_residuals, 0))])
-    triangle = jnp.linalg.qr(both.T, mode="r")
+    triangle = _triangle(both.T)
     lengths = jnp.linalg.norm(triangle, axis=0)
     triangle = triangle / _or_one(lengths)[None]
     jacobian, misfit = triangle[:-1, :-1], triangle[:-1, -1]
