@@ -244,10 +244,15 @@ def _model_updates(plan: Plan, params: Mapping[str, Array], steps: PyTree) -> Py
     """What to add to the model, so that it becomes `build(params + steps)`."""
     build, recipe = plan.build, plan.build._recipe
     updates = {path: _no_change(x) for path, x in build._fixed.items()}
+    copied = set(recipe.origins.values())
     for path, key in recipe.keys.items():
         mask = recipe.masks.get(path)
         x = free_entries(plan.arrays[path], mask, path)
         update = _free_update(x, params[key], steps[key], build._maps.get(path))
+        if path in copied and path not in build._maps:
+            # XLA may fuse the step into the addition here, but not in a tied copy.
+            # An update that adds without rounding gives the two the same result.
+            update = _difference(x + update, x, False, update == 0)
         updates[path] = update if mask is None else mask.put(update, updates[path])
     if recipe.ties:
         updates |= _tied_updates(plan, updates)
