@@ -1,17 +1,28 @@
-"""Values as short text, for errors, and tables that print as text or HTML."""
+"""The text of errors, and tables that print as text or HTML."""
 
+import contextlib
 import dataclasses
 import functools
 import html
 import inspect
 import itertools
 import reprlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import numpy as np
+
+
+@contextlib.contextmanager
+def noting(note: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Add a note to an error of one of these kinds."""
+    try:
+        yield
+    except kinds as error:
+        error.add_note(note)
+        raise
 
 
 def array_type(array: Any) -> str:

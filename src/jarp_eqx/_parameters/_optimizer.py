@@ -13,13 +13,13 @@ from jarp_eqx._core._maps import ValueMap, clip_inside, is_outside
 from jarp_eqx._core._paths import never, parts, shown
 from jarp_eqx._core._rules import ByRule
 from jarp_eqx._core._selection import Selection, is_inexact_array
-from jarp_eqx._parameters._notes import noting
 from jarp_eqx._parameters._parameters import (
     Plan,
     checked_start,
     free_entries,
     plan_parameters,
 )
+from jarp_eqx._text import noting
 
 if TYPE_CHECKING:
     import optax

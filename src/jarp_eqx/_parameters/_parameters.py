@@ -31,9 +31,8 @@ from jarp_eqx._core._skeleton import partition
 from jarp_eqx._core._starts import Subject, require_start, try_start
 from jarp_eqx._parameters._builder import RAW, Builder, Recipe, assemble, has_values
 from jarp_eqx._parameters._map_choice import MapChoice
-from jarp_eqx._parameters._notes import noting
 from jarp_eqx._parameters._ties import ArrayType, find_ties, origins, require_order
-from jarp_eqx._text import entry_name
+from jarp_eqx._text import entry_name, noting
 
 _T = TypeVar("_T")
 

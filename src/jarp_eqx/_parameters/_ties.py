@@ -14,8 +14,7 @@ from jarp_eqx._core._paths import Part, child_path, leaf_parts, never, parts, sh
 from jarp_eqx._core._rules import Match, Rule, read_values, resolve
 from jarp_eqx._core._selection import leaves_below
 from jarp_eqx._internals import inputs_read
-from jarp_eqx._parameters._notes import noting
-from jarp_eqx._text import described, short
+from jarp_eqx._text import described, noting, short
 
 # The path of the value that a tied array copies, or a function of the model.
 Source = str | Callable[[PyTree], PyTree]
