@@ -198,6 +198,20 @@ def test_a_tie_holds_from_the_first_update_on():
     assert_same(first["b"], first["a"], rtol=1e-6)
 
 
+@pytest.mark.parametrize("inner", [optax.adam(0.02), ADAMW], ids=["adam", "adamw"])
+def test_a_tied_copy_stays_equal_to_its_source_bit_for_bit(inner):
+    """XLA may fuse the step into the addition for one of the two, but not the other."""
+    weights = jax.random.normal(jax.random.key(0), (32, 16))
+    model, _ = trained(
+        {"a": weights, "b": weights},
+        jarp.optimizer(inner, tie={"b": "a"}),
+        20,
+        lambda m: jnp.sin(m["a"] @ m["b"].T).sum(),
+    )
+    assert (model["a"] != weights).all()
+    assert bits(model["b"]) == bits(model["a"])
+
+
 @pytest.mark.parametrize("source", ["a", lambda m: m["a"]], ids=["path", "function"])
 @pytest.mark.parametrize(("dtype", "far"), [("float32", -1e6), ("bfloat16", -9)])
 def test_a_tied_value_that_starts_outside_its_bounds_is_brought_in(source, dtype, far):
