@@ -217,6 +217,7 @@ def test_what_the_data_cannot_tell_apart(kind, short_by, repeats):
     assert fit.propagate(lambda m: m["a"] * m["b"])[1] == pytest.approx(errors[0], 1e-2)
     assert np.isinf(fit.covariance[0, 0])
     assert "cannot tell it from" in repr(fit)
+    assert "centre it before you trust the other errors" in repr(fit)
 
 
 @pytest.mark.parametrize(
