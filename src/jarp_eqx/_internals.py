@@ -56,9 +56,9 @@ def user_frame() -> tuple[types.FrameType, int]:
     return frame, level
 
 
-def warn(message: str, category: type[Warning] = UserWarning) -> None:
+def warn(message: str) -> None:
     """Warn at the user's line, however deep in the libraries we are."""
-    warnings.warn(message, category, stacklevel=user_frame()[1])
+    warnings.warn(message, stacklevel=user_frame()[1])
 
 
 def hide_our_frames(error: BaseException) -> None:

@@ -16,11 +16,11 @@ import numpy as np
 
 
 @contextlib.contextmanager
-def noting(note: str, *kinds: type[Exception]) -> Iterator[None]:
-    """Add a note to an error of one of these kinds."""
+def noting(note: str, kind: type[Exception] = Exception) -> Iterator[None]:
+    """Add a note to any error of this kind that the block raises."""
     try:
         yield
-    except kinds as error:
+    except kind as error:
         error.add_note(note)
         raise
 

@@ -24,7 +24,7 @@ from jarp_eqx._core._bounds import find_outside
 from jarp_eqx._core._metadata import Box
 from jarp_eqx._core._paths import hidden_fields
 from jarp_eqx._core._skeleton import module_fields
-from jarp_eqx._text import array_type, entry_name
+from jarp_eqx._text import array_type, entry_name, noting
 from jarp_eqx._typecheck import Mismatch, checks_are_on, fields_of, on_one_member
 
 
@@ -231,11 +231,8 @@ def _check_members(batch: eqx.Module, shape: tuple[int, ...]) -> None:
     arrays = filter(eqx.is_array, jax.tree.leaves(batch))
     is_traced = all(isinstance(array, jax.core.Tracer) for array in arrays)
     for index in np.ndindex(shape) if _invariants(type(batch)) else ():
-        try:
+        with noting(f"That is {entry_name('member', index)} of the batch."):
             _run_invariants(_member(batch, index, shape))
-        except Exception as error:
-            error.add_note(f"That is {entry_name('member', index)} of the batch.")
-            raise
         if is_traced:  # without values to look at, the members are all alike
             return
 

@@ -115,9 +115,9 @@ def optimizer(
 
     def init(params: PyTree) -> PyTree:
         note = _SAME_OPTIONS + _TIES_SEE_THE_MODEL if tie else _SAME_OPTIONS
-        with noting(note, Exception):
+        with noting(note):
             start = _checked_start(plan_for(params))
-        with noting(_INNER_SEES_PARAMS, Exception):
+        with noting(_INNER_SEES_PARAMS):
             state = wrapped.init(start)
         _refuse_unsupported(state)
         return state

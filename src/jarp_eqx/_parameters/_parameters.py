@@ -282,7 +282,7 @@ def free_entries(array: Any, mask: EntryMask | None, path: str) -> Array:
 
 
 def _naming_the_transform(path: str) -> AbstractContextManager[None]:
-    return noting(f"That is the transform of {shown(path)}.", Exception)
+    return noting(f"That is the transform of {shown(path)}.")
 
 
 def _subject(

@@ -150,7 +150,7 @@ def tied_values(
     result: Mapping[str, object] = values
     if callable(tie.source):
         model = rebuild(values)
-        with noting(f"That is the tie of {tie.rule!r}.", Exception):
+        with noting(f"That is the tie of {tie.rule!r}."):
             tree = tie.source(model)
         result = {x.path: x.value for x in leaf_parts(parts(tree, opens=never))}
     filled = {}

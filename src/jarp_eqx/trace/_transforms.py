@@ -18,7 +18,7 @@ from jaxtyping import Array, ArrayLike, PyTree
 
 from jarp_eqx._core._contexts import Request, Tool
 from jarp_eqx._core._metadata import fingerprint
-from jarp_eqx._text import described, short
+from jarp_eqx._text import described, noting, short
 from jarp_eqx._transforms._errors import posing_as
 from jarp_eqx.trace._checkpoint import require_hashable
 from jarp_eqx.trace._values import (
@@ -151,14 +151,12 @@ def _trace_edit(
 
     types = [jax.ShapeDtypeStruct((), jnp.int32), *avals]
     names = ["n", *(f"value (its array {i})" for i in range(len(avals)))]
-    try:
+    note = (
+        f"The edit for {info.key!r} gets a traced value and a traced `n`. Choose "
+        "with jnp.where(n == 1, new, value), and index only JAX arrays with `n`."
+    )
+    with noting(note, jax.errors.JAXTypeError):
         traced = jax.make_jaxpr(posing_as(edit, on_arrays, names))(*types)
-    except jax.errors.JAXTypeError as error:
-        error.add_note(
-            f"The edit for {info.key!r} gets a traced value and a traced `n`. Choose "
-            "with jnp.where(n == 1, new, value), and index only JAX arrays with `n`."
-        )
-        raise
     closed_over = list(traced.consts)
 
     def on_all(consts: list[Array], *operands: Array) -> list[Array]:
