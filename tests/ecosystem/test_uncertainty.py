@@ -223,7 +223,7 @@ def test_what_the_data_cannot_tell_apart(kind, short_by, repeats):
 @pytest.mark.parametrize(
     ("kind", "offsets"), [("residuals", (1e4, 3e5, 6e5)), ("nll", (30, 2000, 1e5))]
 )
-def test_an_axis_that_rounding_hides_makes_no_other_error_too_small(kind, offsets):
+def test_an_error_that_depends_on_an_unresolved_slope_is_infinite(kind, offsets):
     """Far from the origin, float32 cannot tell a slope from an intercept."""
     x, y = X / 2 + 2, 1 + NOISE[0]
 

@@ -119,7 +119,11 @@ def _has_key(part: Part, use: _Use) -> bool:
 
 
 def _needs_its_length(part: Part, use: _Use) -> bool:
-    """A missing number is no error, so `(5,)` would load into `(1, 2)` as `(5, 2)`."""
+    """Whether to record the length of a list or tuple, so that loading compares it.
+
+    A number that the state lacks keeps the template's value. Without the length, `(5,)`
+    would load into `(1, 2)` as `(5, 2)`.
+    """
     is_sequence = type(part.value) in (list, tuple)
     return is_sequence and use is _Use.LOADED and not part.is_hidden
 

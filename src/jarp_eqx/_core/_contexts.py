@@ -55,7 +55,7 @@ class Mode(NamedTuple):
     collects: bool = False  # whether one of them is a `collect`
     requests: tuple[Request, ...] = ()  # outermost first
     in_fold: bool = False  # whether a `fold` has been opened inside these tools
-    # Is told the key and collection of each checkpoint, for an error that lists them.
+    # Called with each checkpoint's key and collection, so that an error can list them.
     on_checkpoint: Callable[[Hashable, Hashable], None] | None = None
 
     def with_request(self, request: Request) -> "Mode":

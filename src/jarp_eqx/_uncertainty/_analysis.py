@@ -68,8 +68,8 @@ def uncertainty(
         best: The fitted `params`.
         residuals: A function of the model that gives the array, or tree of arrays,
             whose squares were summed. JAX must be able to differentiate it in forward
-            mode. A complex residual counts as two real ones. One that is exactly zero
-            whatever the values, as for missing data, does not count.
+            mode. A complex residual counts as two real ones. A residual that is set to
+            zero, as for missing data, does not count as a data point.
         nll: In place of `residuals`, a function of the model that gives the negative
             log-likelihood. That is the sum over the data, and not the mean.
         absolute_sigma: Whether the residuals are already divided by the true noise.

@@ -129,6 +129,7 @@ class Uncertainty(eqx.Module, Generic[_T]):
     def _propagate(self, function: Callable[[_T], _R]) -> tuple[_R, _R]:
         space = Coordinates(self._build)
         values, treedef = jax.tree.flatten(function(self.model))
+        # A function that forgot its `return` gives no leaves, so refuse its `None`.
         values = list(map(_real_array, values or [None]))
 
         def flat(point: Array) -> Array:

@@ -19,7 +19,7 @@ _MAX_FALL = 0.5
 # Below these multiples of the rounding, a direction counts as flat.
 _FLAT_SINGULAR_VALUE = 30
 _FLAT_EIGENVALUE = 100
-# The error of a decomposed matrix, in multiples of the rounding.
+# The rounding error of a decomposed matrix, in multiples of one rounding.
 _LEAK = 3
 # How many residuals one QR decomposition takes.
 _BLOCK = 1024
@@ -75,9 +75,11 @@ class Spread(NamedTuple):
         units: The error of each coordinate, in steps, if the others were known and the
             noise were one. It is 0 for a coordinate that is held at a bound.
         axes: The principal axes as columns, in those units, each as long as its error.
-            A flat one is as long as one over the error of the decomposed matrix.
+            A flat axis has no finite error, so its length is a scale for `leaks`: one
+            over the rounding error of the decomposed matrix.
         is_flat: The axes along which the cost does not change, to within rounding.
-        leaks: How much of each other axis that error may have mixed into a flat one.
+        leaks: Rounding mixes a little of each axis into the flat ones. This is the
+            most that it can mix in, as a multiple of that axis.
         noise: What multiplies every error. It is NaN if there are no errors to give.
         is_held: The coordinates that are pressed against a bound.
         gaps: How far those still are from it, in steps.
@@ -121,7 +123,7 @@ def of_residuals(
     # The rows are reduced before they are joined, which saves a copy of them.
     largest = jnp.append(jnp.abs(rows).max(axis=1), jnp.abs(residuals).max())
     is_finite = jnp.isfinite(rows).all() & jnp.isfinite(residuals).all()
-    # A residual that is zero whatever the values is padding, and shows no noise.
+    # A residual that is zero and has no derivative is padding, and not a data point.
     num_data = jnp.sum((residuals != 0) | (rows != 0).any(axis=0))
 
     # A QR decomposition shrinks the Jacobian and the residuals to a small triangle.
@@ -306,8 +308,8 @@ def propagate(spread: Spread, rows: Array) -> Errors:
     lengths = jnp.linalg.norm(resolved, axis=1)
     stderr = sizes * lengths * spread.noise
 
-    # A quantity is undetermined if it changes along a flat axis by more than a leak.
-    # Even a slight change counts: the axis may be far longer than rounding can show.
+    # A quantity is undetermined if it changes along a flat axis by more than rounding
+    # explains. Even a slight change counts, as that axis has no finite error.
     leak = jnp.linalg.norm(resolved * spread.leaks[None], axis=1)
     is_undetermined = jnp.linalg.norm(along_axes - resolved, axis=1) > leak
     held = jnp.where(spread.is_held[:, None], jnp.abs(rows), 0)
