@@ -217,7 +217,6 @@ def test_what_the_data_cannot_tell_apart(kind, short_by, repeats):
     assert fit.propagate(lambda m: m["a"] * m["b"])[1] == pytest.approx(errors[0], 1e-2)
     assert np.isinf(fit.covariance[0, 0])
     assert "cannot tell it from" in repr(fit)
-    assert "centre it before you trust the other errors" in repr(fit)
 
 
 @pytest.mark.parametrize(
@@ -241,6 +240,65 @@ def test_an_error_that_depends_on_an_unresolved_slope_is_infinite(kind, offsets)
         curvature_errors.append(errors(values, x + offset)[2])
     expected = linear_fit([x, x**0, x**2], y)[1][2]
     assert_allclose(curvature_errors, [expected, np.inf, np.inf], rtol=0.02)
+
+
+@KINDS
+def test_a_slope_that_is_no_more_than_rounding_still_counts(kind):
+    """Unix times in float32 come in steps of two minutes."""
+    u = np.linspace(0, 1, 80)
+    (constant, curvature), _ = linear_fit([u**0, u**2], 1 + NOISE[0])
+    # No other value depends on `apart`, so its error stays finite.
+    model = {"a": 0.0, "c": constant, "curvature": curvature, "apart": 1.0, "idle": 1.0}
+
+    @jax.jit
+    @jax.vmap
+    def errors(time):
+        def line(m):
+            return m["a"] * time + m["c"]
+
+        def residuals(m):
+            misfit = line(m) + m["curvature"] * u**2 - 1 - NOISE[0]
+            return jnp.append(misfit, m["apart"] - 1) / 0.05
+
+        fit = at(model, residuals, kind)
+        return fit.stderr["curvature"], fit.propagate(line)[1], fit.stderr["apart"]
+
+    spans = np.array([300, 1200, 3600, 7200])
+    of_curvature, of_line, of_apart = errors(1.8e9 + spans[:, None] * u)
+    assert np.isinf(of_curvature).all()
+    assert np.isinf(of_line[:, -1]).all()
+    assert_allclose(of_apart, 0.05, rtol=1e-4)
+
+
+@pytest.mark.parametrize("jit", [jax.jit, eagerly])
+def test_the_band_of_a_line_through_unix_times(jit):
+    time, y = np.float32(1.8e9 + 150 * X), 1 + NOISE[0]
+    fit = at(
+        np.array([0, y.mean()]), lambda k: (k[0] * time + k[1] - y) / 0.05, jit=jit
+    )
+    _, band = fit.propagate(lambda k: k[0] * time + k[1])
+    assert np.isinf(band[np.array([0, -1])]).all()
+
+
+@KINDS
+def test_rounding_is_not_taken_for_a_slope(kind):
+    """With few distinct `x`, their rounding errors do not average out."""
+    rng = np.random.default_rng(0)
+    x, factors = np.tile(rng.uniform(0, 4, (50, 4)), 20), rng.uniform(0.3, 3, (50, 2))
+
+    @jax.jit
+    @jax.vmap
+    def error_of_c(x, factors):
+        y = factors.prod() * x + 1
+        fit = at(
+            jnp.append(factors, 1),
+            lambda k: (k[0] * (k[1] * x) + k[2] - y) / 0.05,
+            kind,
+        )
+        return fit.stderr[""][2]
+
+    expected = [linear_fit([each, each**0], each)[1][1] for each in x]
+    assert_allclose(error_of_c(x, factors), expected, rtol=1e-2)
 
 
 def test_missing_data_take_no_part_in_the_noise():

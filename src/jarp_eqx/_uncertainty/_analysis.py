@@ -28,6 +28,7 @@ from jarp_eqx._uncertainty._coordinates import (
 )
 from jarp_eqx._uncertainty._result import Uncertainty, result_of
 from jarp_eqx._uncertainty._spread import Room, Verdict
+from jarp_eqx._uncertainty._trials import Trials, run_trials
 
 _T = TypeVar("_T")
 
@@ -108,12 +109,12 @@ def uncertainty(
     point = space.point_of(best)
     resolution = space.resolution(best, point)
     if residuals is None:
-        point, verdict = _likelihood(space, point, resolution, function)
+        point, verdict, trials = _likelihood(space, point, resolution, function)
     else:
-        point, verdict = _least_squares(
+        point, verdict, trials = _least_squares(
             space, point, resolution, function, absolute_sigma
         )
-    return result_of(space, best, point, verdict)
+    return result_of(space, best, point, verdict, trials)
 
 
 def _least_squares(
@@ -122,7 +123,7 @@ def _least_squares(
     resolution: Array,
     function: Callable[[PyTree], PyTree],
     absolute_sigma: bool,
-) -> tuple[Array, Verdict]:
+) -> tuple[Array, Verdict, Trials]:
     def residuals(point: Array) -> Array:
         return _as_residuals(function(space.model(point)), space.dtype)
 
@@ -150,9 +151,16 @@ def _least_squares(
     if space.is_bounded.any():
         values = residuals(point)
     room = _room(space, point, resolution)
-    return point, _spread.of_residuals(
+    verdict = _spread.of_residuals(
         rows, values, room, absolute_sigma=bool(absolute_sigma), eps=space.eps
     )
+    spread = verdict.spread
+
+    def slopes(point: Array) -> Array:
+        in_noise = _spread.matmul(rows, residuals(point) / spread.noise)
+        return in_noise * spread.units * spread.noise
+
+    return point, verdict, run_trials(space, spread, point, point, slopes, values.size)
 
 
 def _as_residuals(result: PyTree, dtype: np.dtype) -> Array:
@@ -174,7 +182,7 @@ def _likelihood(
     point: Array,
     resolution: Array,
     function: Callable[[PyTree], Any],
-) -> tuple[Array, Verdict]:
+) -> tuple[Array, Verdict, Trials]:
     def cost(point: Array) -> Array:
         value = jnp.asarray(function(space.model(point)))
         if value.ndim or not jnp.issubdtype(value.dtype, jnp.floating):
@@ -201,7 +209,14 @@ def _likelihood(
     )
     minimum = jnp.clip(point + hessian.newton_step(), *space.bounds())
     rows = derivatives(gradient_of, minimum, steps, _LIKELIHOOD_SIZE)
-    return point, _spread.of_hessian(hessian, rows, steps)
+    verdict = _spread.of_hessian(hessian, rows, steps)
+    spread = verdict.spread
+
+    def slopes(point: Array) -> Array:
+        return gradient_of(point) * (steps * spread.units)
+
+    trials = run_trials(space, spread, point, minimum, slopes, _LIKELIHOOD_SIZE)
+    return point, verdict, trials
 
 
 def _room(space: Coordinates, point: Array, resolution: Array) -> Room:

@@ -130,11 +130,6 @@ class Report:
                 "undetermined: it has no effect, or the data cannot tell it from "
                 f"others in {self.stderr.dtype}."
             )
-            # The derivatives look the same as for `a * b`, so only the user can tell.
-            yield (
-                "If the cause is an axis far from zero, centre it before you trust the "
-                "other errors."
-            )
         yield from self._strongest_correlations()
         if np.isfinite(self.reduced_chi2):
             yield f"reduced χ²: {self.reduced_chi2:.3g}"

@@ -21,7 +21,8 @@ from jarp_eqx._uncertainty._coordinates import (
     tangent_sizes,
 )
 from jarp_eqx._uncertainty._report import Report
-from jarp_eqx._uncertainty._spread import Spread, Verdict
+from jarp_eqx._uncertainty._spread import Errors, Spread, Verdict
+from jarp_eqx._uncertainty._trials import Trials, drifts
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -54,6 +55,7 @@ class Uncertainty(eqx.Module, Generic[_T]):
     _best: dict[str, Array]
     _point: Array  # the fit, with what is pressed against a bound exactly on it
     _spread: Spread
+    _trials: Trials
 
     def _for_each_fit(self, function: Callable[["Uncertainty[_T]"], _R]) -> _R:
         for _ in self.converged.shape:
@@ -139,10 +141,8 @@ class Uncertainty(eqx.Module, Generic[_T]):
             )
 
         sizes = [value.size for value in values]
-        rows = derivatives(flat, self._point, tangent_sizes(self._point), sum(sizes))
-        pieces = jnp.split(
-            _spread.propagate(self._spread, rows).stderr, np.cumsum(sizes)[:-1]
-        )
+        whole = _errors(flat, sum(sizes), self._point, self._spread, self._trials)
+        pieces = jnp.split(whole.stderr, np.cumsum(sizes)[:-1])
         errors = [
             # The logarithm of a negative number has a derivative, but no error.
             jnp.where(jnp.isnan(value), jnp.nan, x.reshape(value.shape))
@@ -209,15 +209,25 @@ def _real_array(value: object) -> Array:
     )
 
 
+def _errors(
+    function: Callable[[Array], Array],
+    size: int,
+    point: Array,
+    spread: Spread,
+    trials: Trials,
+) -> Errors:
+    rows = derivatives(function, point, tangent_sizes(point), size)
+    return _spread.propagate(spread, rows, drifts(function, rows, spread, trials))
+
+
 def result_of(
-    space: Coordinates, best: PyTree, point: Array, verdict: Verdict
+    space: Coordinates, best: PyTree, point: Array, verdict: Verdict, trials: Trials
 ) -> Uncertainty[Any]:
     def entries(point: Array) -> Array:
         return space.entries(space.arrays(point))
 
     size = sum(map(len, space.reported.values()))
-    rows = derivatives(entries, point, tangent_sizes(point), size)
-    errors = _spread.propagate(verdict.spread, rows)
+    errors = _errors(entries, size, point, verdict.spread, trials)
     if space.is_transformed.any():
         is_stuck = space.is_stuck(point)
         stderr = jnp.where(is_stuck, jnp.nan, errors.stderr)
@@ -233,4 +243,5 @@ def result_of(
         _best={key: checked[path] for path, key in space.recipe.keys.items()},
         _point=point,
         _spread=verdict.spread,
+        _trials=trials,
     )

@@ -24,7 +24,7 @@ _LEAK = 3
 # How many residuals one QR decomposition takes.
 _BLOCK = 1024
 
-_matmul = functools.partial(jnp.matmul, precision="highest")
+matmul = functools.partial(jnp.matmul, precision="highest")
 
 
 def norm(x: Array) -> Array:
@@ -140,7 +140,7 @@ def of_residuals(
         return jnp.where(freedom > 0, total_misfit / jnp.sqrt(freedom), jnp.nan)
 
     noise = 1.0 if absolute_sigma else _or_one(noise_with(num_free))
-    slopes = _matmul(misfit, jacobian) * (total_misfit / noise)
+    slopes = matmul(misfit, jacobian) * (total_misfit / noise)
     gaps = room.downhill(slopes)
     distances = gaps / units / noise
     is_held = is_pressed(jnp.abs(slopes), distances, distances)
@@ -151,7 +151,7 @@ def of_residuals(
     scatter = jnp.where(is_finite, noise_with(jnp.sum(~is_flat)), jnp.nan)
     noise = jnp.where(is_finite, 1, scatter) if absolute_sigma else scatter
 
-    newton_step = norm(jnp.where(is_flat, 0, _matmul(misfit, left))) * total_misfit
+    newton_step = norm(jnp.where(is_flat, 0, matmul(misfit, left))) * total_misfit
     rounding = norm(
         jnp.where(is_held | (lengths[:-1] == 0), 0, room.resolution / units)
     )
@@ -205,7 +205,7 @@ class Hessian(NamedTuple):
         moves = self.is_stationary & (self.values > self.floor)
         along_axes = jnp.where(moves, -self.slopes / self.curvatures, 0)
         return jnp.where(
-            self.is_held, 0, _matmul(self.vectors, along_axes) / self.scales
+            self.is_held, 0, matmul(self.vectors, along_axes) / self.scales
         )
 
 
@@ -241,7 +241,7 @@ def decompose_hessian(
     is_finite = jnp.isfinite(matrix).all() & jnp.isfinite(gradient).all()
     values, vectors = jnp.linalg.eigh(jnp.where(is_finite, matrix, 0))
     floor = _FLAT_EIGENVALUE * eps * jnp.maximum(jnp.abs(values).max(), 1)
-    slopes = _matmul(jnp.where(is_held, 0, slopes), vectors)
+    slopes = matmul(jnp.where(is_held, 0, slopes), vectors)
     gaps = jnp.where(is_held, gaps, 0)
     rounding = norm(
         jnp.where(is_held | (diagonal == 0), 0, room.resolution * (scales * steps))
@@ -264,7 +264,7 @@ def of_hessian(hessian: Hessian, rows_at_minimum: Array, steps: Array) -> Verdic
     widths = 1 / jnp.sqrt(hessian.curvatures)
 
     later = _scaled(rows_at_minimum, steps, scales, is_held)
-    values_later = jnp.sum(hessian.vectors * _matmul(later, hessian.vectors), axis=0)
+    values_later = jnp.sum(hessian.vectors * matmul(later, hessian.vectors), axis=0)
     vanishes = jnp.abs(values_later) < jnp.abs(hessian.values) / 2
     is_flat = (jnp.abs(hessian.values) <= hessian.floor) | vanishes
     is_valid = hessian.is_finite & (is_flat | (hessian.values > 0)).all()
@@ -299,11 +299,17 @@ class Errors(NamedTuple):
 
 
 @jax.jit
-def propagate(spread: Spread, rows: Array) -> Errors:
-    """`rows` has the change of the quantities by the step of each coordinate."""
+def propagate(spread: Spread, rows: Array, drifts: Array) -> Errors:
+    """Give the errors of some quantities.
+
+    Args:
+        spread: The errors of the coordinates.
+        rows: The change of the quantities by the step of each coordinate.
+        drifts: Which of them are known to change along a flat axis.
+    """
     changes = rows.T * spread.units[None]
     sizes = _or_one(jnp.abs(changes).max(axis=1))
-    along_axes = _matmul(changes / sizes[:, None], spread.axes)
+    along_axes = matmul(changes / sizes[:, None], spread.axes)
     resolved = jnp.where(spread.is_flat[None], 0, along_axes)
     lengths = jnp.linalg.norm(resolved, axis=1)
     stderr = sizes * lengths * spread.noise
@@ -311,9 +317,9 @@ def propagate(spread: Spread, rows: Array) -> Errors:
     # A quantity is undetermined if it changes along a flat axis by more than rounding
     # explains. Even a slight change counts, as that axis has no finite error.
     leak = jnp.linalg.norm(resolved * spread.leaks[None], axis=1)
-    is_undetermined = jnp.linalg.norm(along_axes - resolved, axis=1) > leak
+    is_undetermined = drifts | (jnp.linalg.norm(along_axes - resolved, axis=1) > leak)
     held = jnp.where(spread.is_held[:, None], jnp.abs(rows), 0)
-    at_bound = held.any(axis=0) & (_matmul(spread.gaps, held) >= stderr)
+    at_bound = held.any(axis=0) & (matmul(spread.gaps, held) >= stderr)
     at_bound &= ~is_undetermined
     stderr = jnp.where(is_undetermined & ~jnp.isnan(stderr), jnp.inf, stderr)
     stderr = jnp.where(at_bound, jnp.nan, stderr)
@@ -325,4 +331,4 @@ def correlations(errors: Errors) -> Array:
     directions = jnp.where(
         jnp.isfinite(errors.stderr)[:, None], errors.directions, jnp.nan
     )
-    return jnp.clip(_matmul(directions, directions.T), -1, 1)
+    return jnp.clip(matmul(directions, directions.T), -1, 1)
