@@ -22,8 +22,8 @@ from jarp_eqx._uncertainty._spread import Spread, matmul, norm
 _NUM_TRIALS = 16
 # The second half of the trials repeats the first, with steps this much shorter.
 _REPEAT_LENGTH = 0.7
-# How far the starts lie apart, in multiples of one rounding.
-_JITTER = 3
+# How far the starts lie apart, in roundings. Closer ones may round alike.
+_JITTER = 10
 # A change is real if trials and their repeats agree this much more than they differ.
 _AGREEMENT = 7
 
