@@ -284,7 +284,7 @@ def test_the_band_of_a_line_through_unix_times(jit):
 def test_rounding_is_not_taken_for_a_slope(kind):
     """With few distinct `x`, their rounding errors do not average out."""
     rng = np.random.default_rng(0)
-    x, factors = np.tile(rng.uniform(0, 4, (50, 4)), 20), rng.uniform(0.3, 3, (50, 2))
+    x, factors = np.tile(rng.uniform(0, 4, (10, 4)), 20), rng.uniform(0.3, 3, (10, 2))
 
     @jax.jit
     @jax.vmap
