@@ -157,8 +157,7 @@ def _least_squares(
     spread = verdict.spread
 
     def slopes(point: Array) -> Array:
-        in_noise = _spread.matmul(rows, residuals(point) / spread.noise)
-        return in_noise * spread.units * spread.noise
+        return _spread.matmul(rows, residuals(point) / spread.noise)
 
     return point, verdict, run_trials(space, spread, point, point, slopes, values.size)
 
@@ -210,12 +209,11 @@ def _likelihood(
     minimum = jnp.clip(point + hessian.newton_step(), *space.bounds())
     rows = derivatives(gradient_of, minimum, steps, _LIKELIHOOD_SIZE)
     verdict = _spread.of_hessian(hessian, rows, steps)
-    spread = verdict.spread
 
     def slopes(point: Array) -> Array:
-        return gradient_of(point) * (steps * spread.units)
+        return gradient_of(point) * steps
 
-    trials = run_trials(space, spread, point, minimum, slopes, _LIKELIHOOD_SIZE)
+    trials = run_trials(space, verdict.spread, point, minimum, slopes, _LIKELIHOOD_SIZE)
     return point, verdict, trials
 
 

@@ -22,7 +22,7 @@ from jarp_eqx._uncertainty._coordinates import (
 )
 from jarp_eqx._uncertainty._report import Report
 from jarp_eqx._uncertainty._spread import Errors, Spread, Verdict
-from jarp_eqx._uncertainty._trials import Trials, drifts
+from jarp_eqx._uncertainty._trials import Trials, find_drifts
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -217,7 +217,8 @@ def _errors(
     trials: Trials,
 ) -> Errors:
     rows = derivatives(function, point, tangent_sizes(point), size)
-    return _spread.propagate(spread, rows, drifts(function, rows, spread, trials))
+    drifts = find_drifts(function, rows, spread, trials)
+    return _spread.propagate(spread, rows, drifts)
 
 
 def result_of(

@@ -3,8 +3,8 @@
 With Unix times in float32, `a * time + b` has a flat axis just as `a * b` has. But it
 only looks flat: the slope that it hides is real, and widens the errors of other values.
 That slope is smaller than the rounding of one decomposed matrix. So we take a few
-random steps along the flat axes, and repeat each with other last digits. Rounding then
-gives another change, and a real slope gives the same.
+random steps along the flat axes, and repeat each from a start that differs in its last
+digits. A change that comes from rounding differs between the two. A real one does not.
 """
 
 from collections.abc import Callable
@@ -22,9 +22,10 @@ from jarp_eqx._uncertainty._spread import Spread, matmul, norm
 _NUM_TRIALS = 16
 # The second half of the trials repeats the first, with steps this much shorter.
 _REPEAT_LENGTH = 0.7
-# How far the starts lie apart, in roundings. Closer ones may round alike.
+# How far the starts lie apart, in multiples of one rounding. Starts that are closer
+# than this may get the same rounding errors.
 _JITTER = 10
-# A change is real if trials and their repeats agree this much more than they differ.
+# A change is real if a trial plus its repeat is this many times their difference.
 _AGREEMENT = 7
 
 
@@ -55,14 +56,18 @@ def run_trials(
     Args:
         space: The coordinates.
         spread: The axes.
-        point: Where those were found.
-        minimum: The bottom of the cost, which may be a little way from there.
-        slopes: Gives the gradient of the cost at a point, in `spread.units`.
+        point: The fit, where the axes were found.
+        minimum: The bottom of the cost, which may be a little way from the fit.
+        slopes: Gives the slope of the cost at a point by the step of each coordinate,
+            divided by the noise.
         size: How many numbers a derivative takes.
     """
+    if not _may_be_flat(spread):
+        # The shapes stay the same, so that any two fits can be stacked.
+        unused = jnp.zeros((_NUM_TRIALS, point.size), point.dtype)
+        return Trials(unused, unused, unused)
     trials = _plan(spread, point, minimum, space.bounds(), space.eps)
-    changes = _changes(slopes, spread, trials, point.size, size)
-    return trials._replace(strays=_strays(spread, changes))
+    return trials._replace(strays=_strays(spread, _changes(slopes, trials, size)))
 
 
 @jax.jit
@@ -78,12 +83,14 @@ def _plan(
     along_flat[_NUM_TRIALS // 2 :] = _REPEAT_LENGTH * along_flat[: _NUM_TRIALS // 2]
     errors = spread.units * spread.noise * tangent_sizes(point)
 
-    # The last digits of a peak's centre may be more than its width, hence the limit.
+    # Stay well within the error: a few roundings of a peak's centre, on an axis of Unix
+    # times, may be more than its width.
     # `fmin` skips the NaN errors of a failed fit, which must not reach the model.
     jitter = jnp.fmin(_JITTER * eps * jnp.abs(point), errors / 10)
     starts = minimum[None] + jitter[None] * by_rounding
 
-    # Each step strays on purpose, so that an error in undoing that differs too.
+    # What a step strays along the other axes is subtracted later, and not exactly. A
+    # random stray makes that error differ in the repeat, so it is not taken for real.
     weights = jnp.where(
         spread.is_flat[None], along_flat, along_others * spread.leaks[None]
     )
@@ -96,27 +103,23 @@ def _plan(
 @jax.jit
 def _strays(spread: Spread, changes_of_slopes: Array) -> Array:
     axes = jnp.where(spread.is_flat[None], 0, spread.axes)
-    return matmul(matmul(changes_of_slopes, axes), axes.T)
+    return matmul(matmul(changes_of_slopes * spread.units[None], axes), axes.T)
 
 
-def _changes(
-    function: Callable[[Array], Array],
-    spread: Spread,
-    trials: Trials,
-    num_results: int,
-    size: int,
-) -> Array:
-    """What each trial does to the results of a function, for a noise of one."""
-    if not has_tracers(spread.is_flat) and not spread.is_flat.any():
-        return jnp.zeros((_NUM_TRIALS, num_results), trials.starts.dtype)
+def _may_be_flat(spread: Spread) -> bool:
+    return has_tracers(spread.is_flat) or bool(spread.is_flat.any())
+
+
+def _changes(function: Callable[[Array], Array], trials: Trials, size: int) -> Array:
+    """What each trial does to the results of a function."""
 
     def change(index: Array) -> Array:
         return jax.jvp(function, (trials.starts[index],), (trials.tangents[index],))[1]
 
-    return for_each(change, np.arange(_NUM_TRIALS), size) / spread.noise
+    return for_each(change, np.arange(_NUM_TRIALS), size)
 
 
-def drifts(
+def find_drifts(
     function: Callable[[Array], Array], rows: Array, spread: Spread, trials: Trials
 ) -> Array:
     """Which results of a function really change along the flat axes.
@@ -124,13 +127,14 @@ def drifts(
     `rows` has their change by the step of each coordinate.
     """
     size = rows.shape[1]
-    changes = _changes(function, spread, trials, size, size)
-    return _is_repeated(changes, rows, spread.units, trials.strays)
+    if not _may_be_flat(spread):
+        return jnp.zeros(size, bool)
+    return _is_repeated(_changes(function, trials, size), rows, spread, trials.strays)
 
 
 @jax.jit
-def _is_repeated(changes: Array, rows: Array, units: Array, strays: Array) -> Array:
-    along_flat = changes - matmul(strays, rows * units[:, None])
+def _is_repeated(changes: Array, rows: Array, spread: Spread, strays: Array) -> Array:
+    along_flat = changes / spread.noise - matmul(strays, rows * spread.units[:, None])
     first, repeat = jnp.split(along_flat.T, 2, axis=1)
     expected = _REPEAT_LENGTH * first
     return norm(repeat + expected) > _AGREEMENT * norm(repeat - expected)
