@@ -247,7 +247,7 @@ def test_a_slope_that_is_no_more_than_rounding_still_counts(kind):
     """Unix times in float32 come in steps of two minutes."""
     u = np.linspace(0, 1, 80)
     (constant, curvature), _ = linear_fit([u**0, u**2], 1 + NOISE[0])
-    # No other value depends on `apart`, so its error stays finite.
+    # `apart` has a residual of its own, so its error does not depend on the slope.
     model = {"a": 0.0, "c": constant, "curvature": curvature, "apart": 1.0, "idle": 1.0}
 
     @jax.jit
@@ -602,3 +602,26 @@ def test_mistakes_with_the_result():
         fit.propagate(lambda m: None)
     assert np.isnan(fit.propagate(lambda m: jnp.log(-m["k"]))).all()
     assert eqx.filter_jit(lambda fit: fit.covariance)(fit) == pytest.approx(1 / 80)
+
+
+def test_a_failed_fit_passes_no_nan_to_the_model():
+    @jax.jit
+    @jax.vmap
+    def fit(y):
+        def residuals(k):
+            return eqx.error_if(k, jnp.isnan(k), "as a solver would").prod() - y
+
+        params, build = jarp.parameters(jnp.ones(2))
+        return jarp.uncertainty(build, params, residuals=residuals)
+
+    fits = fit(np.array([[0.9, 1.1, 1], [0.9, 1.1, np.nan]]))
+    assert fits.converged.tolist() == [True, False]
+
+
+def test_fits_with_and_without_a_flat_axis_can_be_stacked():
+    def fit(x):
+        return at(np.ones(2), lambda k: k[0] + k[1] * x - 1 - x, jit=eagerly)
+
+    fits = jarp.tree.stack([fit(np.array([0.0, 1])), fit(np.array([1.0, 1]))])
+    _, errors = fits.propagate(lambda k: k[0])
+    assert_allclose(errors, [1, np.inf], rtol=1e-4)
