@@ -625,3 +625,22 @@ def test_fits_with_and_without_a_flat_axis_can_be_stacked():
     fits = jarp.tree.stack([fit(np.array([0.0, 1])), fit(np.array([1.0, 1]))])
     _, errors = fits.propagate(lambda k: k[0])
     assert_allclose(errors, [1, np.inf], rtol=1e-4)
+
+
+def test_a_branch_beside_a_flat_axis_needs_where():
+    y = X + 1 + NOISE[0]
+    (slope, base), covariance = np.polyfit(X, y, 1, cov="unscaled")
+    params, build = jarp.parameters({"k": jnp.array([slope, 1, base])})
+
+    def fit(rectify):
+        return jarp.uncertainty(
+            build,
+            params,
+            residuals=lambda m: m["k"][:2].prod() * X + rectify(m["k"][2]) - y,
+            absolute_sigma=True,
+        )
+
+    with pytest.raises(jax.errors.TracerBoolConversionError):
+        fit(lambda base: base if base > 0 else 0.0)
+    errors = fit(lambda base: jnp.where(base > 0, base, 0.0)).stderr["k"]
+    assert_allclose(errors, [np.inf, np.inf, np.sqrt(covariance[1, 1])], rtol=1e-4)

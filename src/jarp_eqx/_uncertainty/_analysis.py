@@ -62,6 +62,7 @@ def uncertainty(
     """Give the standard errors of a fit, in natural units, from exact derivatives.
 
     Any solver may have found the fit. For many fits, call this inside `jax.vmap`.
+    The function is traced, so branch on a fitted value with `jnp.where`, not `if`.
 
     Args:
         build: The builder from [`parameters`][jarp_eqx.parameters]. It may have 5,000
