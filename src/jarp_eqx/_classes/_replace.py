@@ -13,7 +13,7 @@ from jaxtyping import PyTree
 from jarp_eqx._classes._checks import check_changed_module
 from jarp_eqx._classes._conversion import converters_of, users_converter
 from jarp_eqx._classes._storage import copy_with, refuse_arrays
-from jarp_eqx._core._paths import Part, parts, subtree, with_changes
+from jarp_eqx._core._paths import RAW, Part, parts, subtree, with_changes
 from jarp_eqx._core._rules import (
     ByRule,
     Rule,
@@ -90,7 +90,7 @@ def _new_value(all_parts: Sequence[Part], index: int, rule: Rule) -> object:
 
 
 def _refuse_other_units(part: Part, named: str) -> None:
-    if part.path == f"{named}.raw":
+    if part.path == f"{named}.{RAW}":
         raise ValueError(
             f"replace: {named} is held as {part.path!r}, which is an unconstrained "
             "value. Replace the natural value in the model and call jarp.parameters "

@@ -18,7 +18,7 @@ from jarp_eqx._classes._storage import box, copy_with
 from jarp_eqx._classes._stored_arrays import Misfit, loaded_form, stored_form
 from jarp_eqx._core._arrays import NUMBERS
 from jarp_eqx._core._metadata import Box
-from jarp_eqx._core._paths import child_path, same_path, shown, with_changes
+from jarp_eqx._core._paths import RAW, child_path, same_path, shown, with_changes
 from jarp_eqx._core._selection import Selection
 from jarp_eqx._internals import warn
 from jarp_eqx._text import described
@@ -134,7 +134,7 @@ def _refuse_other_units(absent: Iterable[str], state: Mapping[str, Any]) -> None
         "with a bound, scale or transform, which differs from the value itself."
     )
     for key in absent:
-        raw, natural = child_path(key, "raw"), key.removesuffix(".raw")
+        raw, natural = child_path(key, RAW), key.removesuffix(f".{RAW}")
         if raw in state:
             raise ValueError(
                 f"The tree needs {shown(key)!r}, but the state has {raw!r}. {meaning} "

@@ -31,6 +31,8 @@ from jarp_eqx._internals import state_entry_path
 
 Role = Literal["array", "static", "auto", "plain"]
 
+RAW = "raw"  # the ending of a key in `params` whose value is not in natural units
+
 
 @dataclasses.dataclass(eq=False)
 class Declared:

@@ -26,7 +26,7 @@ from jarp_eqx._core._bounds import Bounds, check_bounds
 from jarp_eqx._core._entries import EntryMask
 from jarp_eqx._core._maps import Interval, ValueMap, is_outside
 from jarp_eqx._core._metadata import Box
-from jarp_eqx._core._paths import NoWeights, Part, child_path, never, parts, shown
+from jarp_eqx._core._paths import RAW, NoWeights, Part, child_path, never, parts, shown
 from jarp_eqx._core._skeleton import Skeleton
 from jarp_eqx._core._starts import Subject, error_at_entry, require_start, try_start
 from jarp_eqx._parameters._ties import ArrayType, Tie, blank, origins, tied_values
@@ -35,8 +35,6 @@ from jarp_eqx._text import Table, described, short
 from jarp_eqx.tree._describe import value_cell
 
 _T = TypeVar("_T")
-
-RAW = "raw"  # the ending of a key whose value is not in natural units
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -19,7 +19,7 @@ from jarp_eqx._core._arrays import (
 )
 from jarp_eqx._core._entries import EntryMask
 from jarp_eqx._core._maps import ValueMap, widened_dtype
-from jarp_eqx._core._paths import Part, parts, same_path, shown
+from jarp_eqx._core._paths import RAW, Part, parts, same_path, shown
 from jarp_eqx._core._rules import ByRule, flat_key
 from jarp_eqx._core._selection import (
     Choice,
@@ -29,7 +29,7 @@ from jarp_eqx._core._selection import (
 )
 from jarp_eqx._core._skeleton import partition
 from jarp_eqx._core._starts import Subject, require_start, try_start
-from jarp_eqx._parameters._builder import RAW, Builder, Recipe, assemble, has_values
+from jarp_eqx._parameters._builder import Builder, Recipe, assemble, has_values
 from jarp_eqx._parameters._map_choice import MapChoice
 from jarp_eqx._parameters._ties import ArrayType, find_ties, origins, require_order
 from jarp_eqx._text import entry_name, noting
