@@ -282,7 +282,11 @@ def test_the_band_of_a_line_through_unix_times(jit):
 
 @KINDS
 def test_rounding_is_not_taken_for_a_slope(kind):
-    """With few distinct `x`, their rounding errors do not average out."""
+    """With few distinct `x`, their rounding errors do not average out.
+
+    Rarely, the rounding repeats by chance and gives a needless infinite error. Among
+    many fits, one would be likely to meet that, so we try only a few.
+    """
     rng = np.random.default_rng(0)
     x, factors = np.tile(rng.uniform(0, 4, (10, 4)), 20), rng.uniform(0.3, 3, (10, 2))
 

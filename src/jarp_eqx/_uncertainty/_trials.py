@@ -25,7 +25,8 @@ _REPEAT_LENGTH = 0.7
 # How far the starts lie apart, in multiples of one rounding. Starts that are closer
 # than this may get the same rounding errors.
 _JITTER = 10
-# A change is real if a trial plus its repeat is this many times their difference.
+# A change is real if the sum of a trial and its repeat is more than this many times
+# their difference.
 _AGREEMENT = 7
 
 
@@ -58,8 +59,8 @@ def run_trials(
         spread: The axes.
         point: The fit, where the axes were found.
         minimum: The bottom of the cost, which may be a little way from the fit.
-        slopes: Gives the slope of the cost at a point by the step of each coordinate,
-            divided by the noise.
+        slopes: Takes a point. For each coordinate, it gives how much the cost changes
+            over one step of that coordinate, divided by the noise.
         size: How many numbers a derivative takes.
     """
     if not _may_be_flat(spread):
@@ -89,8 +90,9 @@ def _plan(
     jitter = jnp.fmin(_JITTER * eps * jnp.abs(point), errors / 10)
     starts = minimum[None] + jitter[None] * by_rounding
 
-    # What a step strays along the other axes is subtracted later, and not exactly. A
-    # random stray makes that error differ in the repeat, so it is not taken for real.
+    # No step is exactly flat: it strays a little along the other axes. We subtract that
+    # later, which leaves a small error. If a trial and its repeat shared that error, it
+    # would pass for a real change, so each step gets a random stray of its own.
     weights = jnp.where(
         spread.is_flat[None], along_flat, along_others * spread.leaks[None]
     )
