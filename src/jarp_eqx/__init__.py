@@ -19,13 +19,13 @@ from jarp_eqx._classes._derived import derived
 from jarp_eqx._classes._fields import array, auto, field, static
 from jarp_eqx._classes._module import Module
 from jarp_eqx._classes._replace import replace
-from jarp_eqx._classes._state_dict import load_state_dict, state_dict
 from jarp_eqx._options import options, set_options
 from jarp_eqx._parameters._builder import Builder
 from jarp_eqx._parameters._optimizer import optimizer
 from jarp_eqx._parameters._parameters import parameters
 from jarp_eqx._ravel._ravel import ravel
 from jarp_eqx._ravel._structure import Structure
+from jarp_eqx._saving._state_dict import load_state_dict, state_dict
 from jarp_eqx._transforms._composite import composite
 from jarp_eqx._transforms._fallback import FallbackWarning
 from jarp_eqx._transforms._filtered import filtered

@@ -7,20 +7,20 @@ from typing import Any, TypeVar
 import equinox as eqx
 from jaxtyping import PyTree
 
-from jarp_eqx._classes._state_contents import Contents
-from jarp_eqx._classes._static_record import (
-    RECORD_KEY,
-    compare_record,
-    static_differs,
-    write_record,
-)
 from jarp_eqx._classes._storage import box, copy_with
-from jarp_eqx._classes._stored_arrays import Misfit, loaded_form, stored_form
 from jarp_eqx._core._arrays import NUMBERS
 from jarp_eqx._core._metadata import Box
 from jarp_eqx._core._paths import RAW, child_path, same_path, shown, with_changes
 from jarp_eqx._core._selection import Selection
 from jarp_eqx._internals import warn
+from jarp_eqx._saving._contents import Contents
+from jarp_eqx._saving._static_record import (
+    RECORD_KEY,
+    compare_record,
+    static_differs,
+    write_record,
+)
+from jarp_eqx._saving._stored_arrays import Misfit, loaded_form, stored_form
 from jarp_eqx._text import described
 
 _T = TypeVar("_T")

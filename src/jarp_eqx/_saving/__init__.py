@@ -1,0 +1,1 @@
+"""A tree's values by name, for any file format."""
