@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import pytest
 
 from jarp_eqx import _internals
+from jarp_eqx.trace import _jax_internals
 
 X = jnp.ones(1)
 
@@ -64,7 +65,7 @@ def test_the_kinds_of_trace(transform, is_tracing, is_staging):
 )
 def test_which_traces_transform_values(transform, expected):
     def question():
-        return _internals.transforms_values(_internals.current_trace())
+        return _jax_internals.transforms_values(_internals.current_trace())
 
     assert answers(question, transform) == [expected]
 
@@ -75,13 +76,13 @@ def test_the_backward_pass_is_told_from_the_forward_one():
         custom.defvjp(lambda x: (f(x), None), lambda _, cotangent: (f(cotangent),))
         return jax.jacrev(custom)
 
-    assert answers(_internals.is_in_backward_pass, as_both_rules) == [False, True]
+    assert answers(_jax_internals.is_in_backward_pass, as_both_rules) == [False, True]
 
 
 def test_an_equation_keeps_the_very_name_of_its_scope():
     name = type("Name", (str,), {})("scope")
     traced = jax.make_jaxpr(jax.named_scope(name)(lambda x: jax.lax.neg(x)))(0.0)
-    (kept,) = _internals.scope_names(traced.eqns[0])
+    (kept,) = _jax_internals.scope_names(traced.eqns[0])
     assert kept is name
 
 

@@ -26,7 +26,6 @@ from jarp_eqx._parameters._parameters import parameters
 from jarp_eqx._ravel._ravel import ravel
 from jarp_eqx._ravel._structure import Structure
 from jarp_eqx._saving._state_dict import load_state_dict, state_dict
-from jarp_eqx._transforms._composite import composite
 from jarp_eqx._transforms._fallback import FallbackWarning
 from jarp_eqx._transforms._filtered import filtered
 from jarp_eqx._transforms._grad import filter_grad, filter_value_and_grad
@@ -35,6 +34,7 @@ from jarp_eqx._typecheck import Batch, typed
 from jarp_eqx._uncertainty._analysis import uncertainty
 from jarp_eqx._uncertainty._result import Uncertainty
 from jarp_eqx.lax import cond, first_true_index, fori_loop, switch, while_loop
+from jarp_eqx.trace._composite import composite
 
 __version__ = "0.2.0"
 

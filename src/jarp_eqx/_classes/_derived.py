@@ -12,7 +12,6 @@ import numpy as np
 from jaxtyping import PyTree
 
 from jarp_eqx._core._arrays import has_tracers, is_deleted
-from jarp_eqx._core._contexts import Mode, checkpoint_mode, overrides
 from jarp_eqx._core._metadata import is_trackable
 from jarp_eqx._core._skeleton import split
 from jarp_eqx._internals import is_of_current_trace
@@ -28,6 +27,10 @@ _SETTINGS = (
     "jax_default_prng_impl",
     "jax_threefry_partitionable",
 )
+
+# Each tells whether a tool is at work that must see, or may change, every computation.
+# The layers add theirs here, since the core imports none of them.
+watchers: list[Callable[[], bool]] = []
 
 
 class _Snapshot:
@@ -151,7 +154,7 @@ class derived(Generic[_T]):
                 "@jarp.define."
             )
         source = _Snapshot(instance, _MAX_HASHED_BYTES)
-        is_watched = checkpoint_mode.value != Mode() or overrides.value
+        is_watched = any(is_watching() for is_watching in watchers)
         if is_watched or not source.is_complete:
             return self.fget(instance)  # the value depends on more than we can see
         known = _known(instance).get(self)

@@ -18,9 +18,14 @@ import equinox as eqx
 import jax
 from jaxtyping import Array
 
-from jarp_eqx._core._contexts import equations
 from jarp_eqx._core._skeleton import Skeleton, split
-from jarp_eqx._internals import calls_the_host, ignoring, is_compiling, jit_inside
+from jarp_eqx._internals import (
+    calls_the_host,
+    equations,
+    ignoring,
+    is_compiling,
+    jit_inside,
+)
 from jarp_eqx._transforms._errors import (
     INLINE,
     Call,

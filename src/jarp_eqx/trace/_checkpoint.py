@@ -9,19 +9,19 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, PyTree
 
 from jarp_eqx._core._arrays import NUMBERS, abstract, from_numpy
-from jarp_eqx._core._contexts import Request, Tool, checkpoint_mode
 from jarp_eqx._core._metadata import is_hashable
 from jarp_eqx._core._paths import never, parts
 from jarp_eqx._core._skeleton import partition
-from jarp_eqx._internals import (
-    is_folding_constants,
-    is_tracing,
-    option_that_loses_checkpoints,
-)
+from jarp_eqx._internals import is_tracing
 from jarp_eqx._text import described
 from jarp_eqx._transforms._errors import TRACER_TEXT, TracerInText
+from jarp_eqx.trace._contexts import Request, Tool, checkpoint_mode
 from jarp_eqx.trace._errors import out_of_reach
 from jarp_eqx.trace._host import HostCall, HostTool, Injector, injectors
+from jarp_eqx.trace._jax_internals import (
+    is_folding_constants,
+    option_that_loses_checkpoints,
+)
 from jarp_eqx.trace._values import (
     CheckpointInfo,
     Mark,

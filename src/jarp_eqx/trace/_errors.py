@@ -3,8 +3,8 @@
 import contextlib
 from collections.abc import Hashable, Iterable, Iterator
 
-from jarp_eqx._core._contexts import Tool
-from jarp_eqx._internals import construct_text, refused_by
+from jarp_eqx.trace._contexts import Tool
+from jarp_eqx.trace._jax_internals import construct_text, refused_by
 
 _USE_MAP = "Use jax.lax.map in place of vmap, or move the checkpoint out."
 

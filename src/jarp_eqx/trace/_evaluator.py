@@ -21,11 +21,11 @@ from jax.interpreters import ad
 from jaxtyping import Array, PyTree
 
 from jarp_eqx._core._arrays import abstract
-from jarp_eqx._core._contexts import Mode, Params, Request, checkpoint_mode
 from jarp_eqx._core._skeleton import Skeleton, partition
-from jarp_eqx._internals import inner_programs, refused_by
 from jarp_eqx._transforms._errors import refuse_tracer_text
+from jarp_eqx.trace._contexts import Mode, Params, Request, checkpoint_mode
 from jarp_eqx.trace._errors import in_batched_control_flow, listed, out_of_reach
+from jarp_eqx.trace._jax_internals import inner_programs, refused_by
 from jarp_eqx.trace._primitive import checkpoint_p
 from jarp_eqx.trace._values import CheckpointInfo, Mark, resharded
 from jarp_eqx.tree._describe import diff

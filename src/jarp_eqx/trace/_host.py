@@ -14,7 +14,7 @@ import jax.core
 import numpy as np
 from jaxtyping import Array, ArrayLike, PyTree
 
-from jarp_eqx._core._contexts import Request, checkpoint_mode, is_in
+from jarp_eqx.trace._contexts import Request, checkpoint_mode, is_in
 from jarp_eqx.trace._errors import listed
 from jarp_eqx.trace._values import CheckpointInfo, Replacement, wrap_key
 

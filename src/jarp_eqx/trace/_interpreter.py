@@ -17,8 +17,8 @@ from jax.extend.linear_util import WrappedFun
 from jaxtyping import Array, PyTree
 
 from jarp_eqx._core._arrays import stack_arrays
-from jarp_eqx._core._contexts import Params, Request, checkpoint_mode
-from jarp_eqx._internals import copy_trace_settings, current_trace, trace_methods
+from jarp_eqx._internals import current_trace
+from jarp_eqx.trace._contexts import Params, Request, checkpoint_mode
 from jarp_eqx.trace._errors import out_of_reach
 from jarp_eqx.trace._evaluator import (
     ArraysByKey,
@@ -29,6 +29,7 @@ from jarp_eqx.trace._evaluator import (
     run_count,
 )
 from jarp_eqx.trace._host import Injector
+from jarp_eqx.trace._jax_internals import copy_trace_settings, trace_methods
 from jarp_eqx.trace._values import Mark
 
 # Takes a primitive, its operands and its parameters, and returns its results.

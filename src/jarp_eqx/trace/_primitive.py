@@ -21,8 +21,10 @@ from jax.extend.core import Effect, JaxprEqn, Primitive, Var
 from jax.interpreters import ad, batching, mlir, partial_eval
 from jaxtyping import Array
 
-from jarp_eqx._core._contexts import Params, checkpoint_mode
-from jarp_eqx._internals import (
+from jarp_eqx.trace._contexts import Params, checkpoint_mode
+from jarp_eqx.trace._errors import out_of_reach
+from jarp_eqx.trace._host import HostCall, next_replacement, record, report_at_once
+from jarp_eqx.trace._jax_internals import (
     checkpoint_effects,
     hoisting_from,
     is_hoisting,
@@ -30,8 +32,6 @@ from jarp_eqx._internals import (
     is_splitting_while_loop,
     transforms_values,
 )
-from jarp_eqx.trace._errors import out_of_reach
-from jarp_eqx.trace._host import HostCall, next_replacement, record, report_at_once
 from jarp_eqx.trace._values import Mark
 
 ORDERED_EFFECT, NO_BATCHED_PREDICATE = checkpoint_effects()

@@ -16,13 +16,14 @@ from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params, primit
 from jaxtyping import Array, PyTree
 
 from jarp_eqx._core._arrays import is_deleted, is_numeric
-from jarp_eqx._core._contexts import Mode, Params, checkpoint_mode, overrides
 from jarp_eqx._core._metadata import fingerprint, is_hashable, is_trackable
 from jarp_eqx._core._skeleton import anchors, split
-from jarp_eqx._internals import custom_rule_depth, donates, is_tracing, scope_names
+from jarp_eqx._internals import is_tracing
 from jarp_eqx._text import array_type, described, short
-from jarp_eqx._transforms._composite import Override, check_name
 from jarp_eqx.trace._blocks import block
+from jarp_eqx.trace._composite import Override, check_name
+from jarp_eqx.trace._contexts import Mode, Params, checkpoint_mode, overrides
+from jarp_eqx.trace._jax_internals import custom_rule_depth, donates, scope_names
 
 
 @block

@@ -22,10 +22,10 @@ from jarp_eqx._core._arrays import (
     is_shaped,
     lost_in_cast,
 )
-from jarp_eqx._core._contexts import Request
 from jarp_eqx._core._diff import Difference, differences, first_difference
 from jarp_eqx._core._paths import leaf_paths, shown
 from jarp_eqx._core._skeleton import Skeleton, partition
+from jarp_eqx.trace._contexts import Request
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -1,11 +1,12 @@
-"""The contexts that trace tools put JAX in, and a walk over a traced program."""
+"""The contexts that trace tools put JAX in."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.core
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+
+from jarp_eqx._classes._derived import watchers
 
 # The parameters of a primitive, each of a type that only the primitive knows.
 Params = dict[str, Any]
@@ -69,14 +70,4 @@ checkpoint_mode = jax.make_user_context(Mode())
 # The replacements of composites that `trace.override` has put in, innermost last.
 overrides = jax.make_user_context(())
 
-
-def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    """Yield the equations of a program and of the programs nested in it, once each."""
-    pending, seen = [jaxpr], set()
-    while pending:
-        for equation in pending.pop().eqns:
-            yield equation
-            for inner in jaxprs_in_params(equation.params):
-                if id(inner) not in seen:
-                    seen.add(id(inner))
-                    pending.append(inner)
+watchers.append(lambda: checkpoint_mode.value != Mode() or bool(overrides.value))

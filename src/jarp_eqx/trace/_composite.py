@@ -11,10 +11,9 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import PyTree
 
-from jarp_eqx._core._contexts import overrides
 from jarp_eqx._core._paths import never, parts
 from jarp_eqx._core._skeleton import split
-from jarp_eqx._internals import custom_rule_depth, jit_is_disabled
+from jarp_eqx._internals import jit_is_disabled
 from jarp_eqx._text import short
 from jarp_eqx._transforms._errors import (
     by_name,
@@ -22,6 +21,8 @@ from jarp_eqx._transforms._errors import (
     keyword_slots,
     signature_parameters,
 )
+from jarp_eqx.trace._contexts import overrides
+from jarp_eqx.trace._jax_internals import custom_rule_depth
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -158,7 +159,7 @@ def composite(
         if jit_is_disabled():
             return fn(*args, **kwargs)
 
-        from jarp_eqx._transforms._composite_primitive import bind  # on first use
+        from jarp_eqx.trace._composite_primitive import bind  # on first use
 
         args = by_position(slots, args, kwargs)  # the order of the operands
         return bind(fn, args, kwargs, name, version, _attributes(fn, args, kwargs))

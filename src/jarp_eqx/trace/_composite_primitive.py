@@ -14,9 +14,9 @@ from jaxtyping import Array, PyTree
 
 from jarp_eqx._core._metadata import Box
 from jarp_eqx._core._skeleton import split
-from jarp_eqx._internals import transforms_values
 from jarp_eqx._transforms._errors import refuse_tracer_text
 from jarp_eqx._transforms._program import own_copies
+from jarp_eqx.trace._jax_internals import transforms_values
 
 
 def _evaluate(*operands: Array, body: core.Jaxpr, **_: object) -> Sequence[Array]:
