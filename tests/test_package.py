@@ -34,8 +34,9 @@ PUBLIC = {
 
 # A layer imports only from itself and from those after it.
 LAYERS = """
-    __init__ trace lax _transforms _uncertainty _parameters _saving _ravel _classes
-    tree _typecheck _core _text _options _internals
+    __init__ _pickled_names trace _uncertainty _parameters _saving
+    lax _transforms _ravel _classes _typecheck tree _paths _constraints _partition
+    _text _options _internals
 """.split()  # noqa: SIM905
 
 

@@ -13,6 +13,7 @@ from equinox import (
     filter_vmap,
 )
 
+from jarp_eqx import _pickled_names as _pickled_names
 from jarp_eqx import lax, trace, tree
 from jarp_eqx._classes._decorators import define, frozen, frozen_static
 from jarp_eqx._classes._derived import derived

@@ -13,17 +13,17 @@ from jaxtyping import PyTree
 
 from jarp_eqx._classes._conversion import Converter, converters_of
 from jarp_eqx._classes._storage import copy_with, refuse_arrays
-from jarp_eqx._core._arrays import (
+from jarp_eqx._constraints._bounds import find_outside
+from jarp_eqx._partition._arrays import (
     eager_if_concrete,
     flatten,
     is_shaped,
     is_sparse,
     one_member,
 )
-from jarp_eqx._core._bounds import find_outside
-from jarp_eqx._core._metadata import Box
-from jarp_eqx._core._paths import hidden_fields
-from jarp_eqx._core._skeleton import module_fields
+from jarp_eqx._partition._metadata import Box
+from jarp_eqx._partition._skeleton import module_fields
+from jarp_eqx._paths._parts import hidden_fields
 from jarp_eqx._text import array_type, entry_name, noting
 from jarp_eqx._typecheck import Mismatch, checks_are_on, fields_of, on_one_member
 

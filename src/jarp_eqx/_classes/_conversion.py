@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from jarp_eqx._classes._storage import box
-from jarp_eqx._core._arrays import (
+from jarp_eqx._partition._arrays import (
     NUMBERS,
     flatten,
     is_data,
@@ -22,8 +22,8 @@ from jarp_eqx._core._arrays import (
     lost_in_cast,
     to_host_array,
 )
-from jarp_eqx._core._dict_order import flatten_in_order
-from jarp_eqx._core._paths import Declared, below, declared_by
+from jarp_eqx._partition._optree import flatten_in_order
+from jarp_eqx._paths._parts import Declared, below, declared_by
 from jarp_eqx._text import short
 from jarp_eqx._typecheck import ArrayHint
 

@@ -11,10 +11,10 @@ import jax.core
 import numpy as np
 from jaxtyping import PyTree
 
-from jarp_eqx._core._arrays import has_tracers, is_deleted
-from jarp_eqx._core._metadata import is_trackable
-from jarp_eqx._core._skeleton import split
 from jarp_eqx._internals import is_of_current_trace
+from jarp_eqx._partition._arrays import has_tracers, is_deleted
+from jarp_eqx._partition._metadata import is_trackable
+from jarp_eqx._partition._skeleton import split
 
 _T = TypeVar("_T")
 

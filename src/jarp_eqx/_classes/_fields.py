@@ -10,9 +10,9 @@ import equinox as eqx
 from jarp_eqx._classes._checks import add_checks
 from jarp_eqx._classes._conversion import Converter, convert_arrays_early
 from jarp_eqx._classes._storage import open_boxes_on_read
-from jarp_eqx._core._bounds import Bounds, BoundsLike, Transform, parse_transform
-from jarp_eqx._core._metadata import detach
-from jarp_eqx._core._paths import Role, hidden_fields
+from jarp_eqx._constraints._bounds import Bounds, BoundsLike, Transform, parse_transform
+from jarp_eqx._partition._metadata import detach
+from jarp_eqx._paths._parts import Role, hidden_fields
 from jarp_eqx._typecheck import array_hint
 
 

@@ -18,7 +18,7 @@ from jarp_eqx._classes._derived import forget
 from jarp_eqx._classes._fields import array, auto, field, static
 from jarp_eqx._classes._replace import replace
 from jarp_eqx._classes._storage import open_boxes_on_read
-from jarp_eqx._core._paths import hidden_fields
+from jarp_eqx._paths._parts import hidden_fields
 from jarp_eqx._typecheck import Hint, annotations_of, enclosing_names
 from jarp_eqx.tree._describe import describe
 

@@ -13,8 +13,9 @@ from jaxtyping import PyTree
 from jarp_eqx._classes._checks import check_changed_module
 from jarp_eqx._classes._conversion import converters_of, users_converter
 from jarp_eqx._classes._storage import copy_with, refuse_arrays
-from jarp_eqx._core._paths import RAW, Part, parts, subtree, with_changes
-from jarp_eqx._core._rules import (
+from jarp_eqx._internals import is_generated
+from jarp_eqx._paths._parts import RAW, Part, parts, subtree, with_changes
+from jarp_eqx._paths._rules import (
     ByRule,
     Rule,
     matches_nothing,
@@ -22,7 +23,6 @@ from jarp_eqx._core._rules import (
     read_values,
     resolve,
 )
-from jarp_eqx._internals import is_generated
 from jarp_eqx._text import short
 
 _T = TypeVar("_T")

@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 import equinox as eqx
 import jax
 
-from jarp_eqx._core._arrays import flatten
-from jarp_eqx._core._metadata import (
+from jarp_eqx._internals import inference_mode_wants
+from jarp_eqx._partition._arrays import flatten
+from jarp_eqx._partition._metadata import (
     EXACT_TYPES,
     Box,
     atoms,
@@ -24,9 +25,8 @@ from jarp_eqx._core._metadata import (
     is_flat,
     is_hashable,
 )
-from jarp_eqx._core._paths import holds_nodes, parts
-from jarp_eqx._core._skeleton import module_fields
-from jarp_eqx._internals import inference_mode_wants
+from jarp_eqx._partition._skeleton import module_fields
+from jarp_eqx._paths._parts import holds_nodes, parts
 from jarp_eqx._text import short
 
 _T = TypeVar("_T")

@@ -13,7 +13,16 @@ import jax.tree_util as jtu
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jarp_eqx._core._arrays import (
+from jarp_eqx._constraints._bounds import Bounds, check_bounds
+from jarp_eqx._constraints._maps import Interval, ValueMap, is_outside
+from jarp_eqx._constraints._starts import (
+    Subject,
+    error_at_entry,
+    require_start,
+    try_start,
+)
+from jarp_eqx._parameters._ties import ArrayType, Tie, blank, origins, tied_values
+from jarp_eqx._partition._arrays import (
     at_least_float32,
     eager_if_concrete,
     has_tracers,
@@ -22,14 +31,10 @@ from jarp_eqx._core._arrays import (
     is_shaped,
     kind_rank,
 )
-from jarp_eqx._core._bounds import Bounds, check_bounds
-from jarp_eqx._core._entries import EntryMask
-from jarp_eqx._core._maps import Interval, ValueMap, is_outside
-from jarp_eqx._core._metadata import Box
-from jarp_eqx._core._paths import RAW, NoWeights, Part, child_path, never, parts, shown
-from jarp_eqx._core._skeleton import Skeleton
-from jarp_eqx._core._starts import Subject, error_at_entry, require_start, try_start
-from jarp_eqx._parameters._ties import ArrayType, Tie, blank, origins, tied_values
+from jarp_eqx._partition._metadata import Box
+from jarp_eqx._partition._skeleton import Skeleton
+from jarp_eqx._paths._entries import EntryMask
+from jarp_eqx._paths._parts import RAW, NoWeights, Part, child_path, never, parts, shown
 from jarp_eqx._ravel._stored import FORMAT, require_known_format
 from jarp_eqx._text import Table, described, short
 from jarp_eqx.tree._describe import value_cell

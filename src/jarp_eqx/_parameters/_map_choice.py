@@ -8,14 +8,19 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 
-from jarp_eqx._core._arrays import AnyArray, at_least_float32, has_tracers, on_device
-from jarp_eqx._core._bounds import Bounds, padded, parse_transform, real_array
-from jarp_eqx._core._constraints import Option
-from jarp_eqx._core._entries import EntryMask
-from jarp_eqx._core._maps import Interval, ValueMap
-from jarp_eqx._core._paths import Part, marked_fields, shown
-from jarp_eqx._core._selection import is_inexact_leaf
+from jarp_eqx._constraints._bounds import Bounds, padded, parse_transform, real_array
+from jarp_eqx._constraints._maps import Interval, ValueMap
 from jarp_eqx._parameters._ties import ArrayType
+from jarp_eqx._partition._arrays import (
+    AnyArray,
+    at_least_float32,
+    has_tracers,
+    on_device,
+)
+from jarp_eqx._paths._entries import EntryMask
+from jarp_eqx._paths._leaf_options import Option
+from jarp_eqx._paths._parts import Part, marked_fields, shown
+from jarp_eqx._paths._selection import is_inexact_leaf
 from jarp_eqx._text import short
 
 

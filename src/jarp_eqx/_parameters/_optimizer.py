@@ -8,17 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jarp_eqx._core._arrays import has_tracers, is_complex, is_numeric
-from jarp_eqx._core._maps import ValueMap, clip_inside, is_outside
-from jarp_eqx._core._paths import never, parts, shown
-from jarp_eqx._core._rules import ByRule
-from jarp_eqx._core._selection import Selection, is_inexact_array
+from jarp_eqx._constraints._maps import ValueMap, clip_inside, is_outside
 from jarp_eqx._parameters._parameters import (
     Plan,
     checked_start,
     free_entries,
     plan_parameters,
 )
+from jarp_eqx._partition._arrays import has_tracers, is_complex, is_numeric
+from jarp_eqx._paths._parts import never, parts, shown
+from jarp_eqx._paths._rules import ByRule
+from jarp_eqx._paths._selection import Selection, is_inexact_array
 from jarp_eqx._text import noting
 
 if TYPE_CHECKING:

@@ -10,28 +10,28 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jarp_eqx._core._arrays import (
+from jarp_eqx._constraints._maps import ValueMap, widened_dtype
+from jarp_eqx._constraints._starts import Subject, require_start, try_start
+from jarp_eqx._parameters._builder import Builder, Recipe, assemble, has_values
+from jarp_eqx._parameters._map_choice import MapChoice
+from jarp_eqx._parameters._ties import ArrayType, find_ties, origins, require_order
+from jarp_eqx._partition._arrays import (
     abstract,
     eager_if_concrete,
     from_numpy,
     is_shaped,
     on_device,
 )
-from jarp_eqx._core._entries import EntryMask
-from jarp_eqx._core._maps import ValueMap, widened_dtype
-from jarp_eqx._core._paths import RAW, Part, parts, same_path, shown
-from jarp_eqx._core._rules import ByRule, flat_key
-from jarp_eqx._core._selection import (
+from jarp_eqx._partition._skeleton import partition
+from jarp_eqx._paths._entries import EntryMask
+from jarp_eqx._paths._parts import RAW, Part, parts, same_path, shown
+from jarp_eqx._paths._rules import ByRule, flat_key
+from jarp_eqx._paths._selection import (
     Choice,
     Selection,
     is_inexact_leaf,
     select_leaves,
 )
-from jarp_eqx._core._skeleton import partition
-from jarp_eqx._core._starts import Subject, require_start, try_start
-from jarp_eqx._parameters._builder import Builder, Recipe, assemble, has_values
-from jarp_eqx._parameters._map_choice import MapChoice
-from jarp_eqx._parameters._ties import ArrayType, find_ties, origins, require_order
 from jarp_eqx._text import entry_name, noting
 
 _T = TypeVar("_T")

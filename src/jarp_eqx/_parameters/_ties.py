@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jarp_eqx._core._arrays import is_numeric, kind_rank
-from jarp_eqx._core._paths import Part, child_path, leaf_parts, never, parts, shown
-from jarp_eqx._core._rules import Match, Rule, read_values, resolve
-from jarp_eqx._core._selection import leaves_below
 from jarp_eqx._internals import inputs_read
+from jarp_eqx._partition._arrays import is_numeric, kind_rank
+from jarp_eqx._paths._parts import Part, child_path, leaf_parts, never, parts, shown
+from jarp_eqx._paths._rules import Match, Rule, read_values, resolve
+from jarp_eqx._paths._selection import leaves_below
 from jarp_eqx._text import described, noting, short
 
 # The path of the value that a tied array copies, or a function of the model.

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jarp_eqx._core._arrays import on_device, replicated, x64_is_on
-from jarp_eqx._core._bounds import Bounds
-from jarp_eqx._core._maps import Interval, ValueMap
-from jarp_eqx._core._starts import MANY, slack_among_many
+from jarp_eqx._constraints._bounds import Bounds
+from jarp_eqx._constraints._maps import Interval, ValueMap
+from jarp_eqx._constraints._starts import MANY, slack_among_many
+from jarp_eqx._partition._arrays import on_device, replicated, x64_is_on
 from jarp_eqx._ravel._kernels import Plan
 
 

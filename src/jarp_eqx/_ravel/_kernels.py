@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jarp_eqx._core._arrays import (
+from jarp_eqx._partition._arrays import (
     AnyArray,
     can_lose,
     is_complex,

@@ -17,21 +17,22 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from jarp_eqx._core._arrays import (
+from jarp_eqx._partition._arrays import (
     is_complex,
     is_number_list,
     refuse_masked,
     x64_is_on,
 )
-from jarp_eqx._core._diff import (
+from jarp_eqx._partition._guard import Guard, guard_for
+from jarp_eqx._partition._skeleton import Skeleton, roles_of
+from jarp_eqx._paths._diff import (
     Difference,
     differs_in_form,
     first_difference,
     match,
 )
-from jarp_eqx._core._entries import EntryMask
-from jarp_eqx._core._guard import Guard, guard_for
-from jarp_eqx._core._paths import (
+from jarp_eqx._paths._entries import EntryMask
+from jarp_eqx._paths._parts import (
     Part,
     leaf_parts,
     leaf_paths,
@@ -40,12 +41,11 @@ from jarp_eqx._core._paths import (
     shown,
     subtree,
 )
-from jarp_eqx._core._rules import Rule, read_rules
-from jarp_eqx._core._selection import (
+from jarp_eqx._paths._rules import Rule, read_rules
+from jarp_eqx._paths._selection import (
     is_inexact_leaf,
     spread,
 )
-from jarp_eqx._core._skeleton import Skeleton, roles_of
 from jarp_eqx._ravel._bounds import VectorBounds
 from jarp_eqx._ravel._kernels import (
     SMALL,

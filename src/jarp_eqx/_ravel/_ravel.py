@@ -10,23 +10,23 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from jarp_eqx._core._arrays import (
+from jarp_eqx._constraints._bounds import Bounds
+from jarp_eqx._partition._arrays import (
     WIDE_DTYPES,
     is_numeric,
     refuse_masked,
 )
-from jarp_eqx._core._bounds import Bounds
-from jarp_eqx._core._constraints import Option
-from jarp_eqx._core._entries import EntryMask
-from jarp_eqx._core._paths import Part, constrains_a_field, leaf_paths, parts, shown
-from jarp_eqx._core._rules import ByRule
-from jarp_eqx._core._selection import (
+from jarp_eqx._partition._skeleton import partition
+from jarp_eqx._paths._entries import EntryMask
+from jarp_eqx._paths._leaf_options import Option
+from jarp_eqx._paths._parts import Part, constrains_a_field, leaf_paths, parts, shown
+from jarp_eqx._paths._rules import ByRule
+from jarp_eqx._paths._selection import (
     Choice,
     Selection,
     is_numeric_leaf,
     select_leaves,
 )
-from jarp_eqx._core._skeleton import partition
 from jarp_eqx._ravel._bounds import VectorBounds
 from jarp_eqx._ravel._kernels import (
     Plan,

@@ -19,7 +19,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jarp_eqx._core._arrays import (
+from jarp_eqx._constraints._bounds import Bounds
+from jarp_eqx._internals import is_tracing
+from jarp_eqx._partition._arrays import (
     WIDE_DTYPES,
     gathered,
     is_concrete,
@@ -28,10 +30,8 @@ from jarp_eqx._core._arrays import (
     to_host_array,
     x64_is_on,
 )
-from jarp_eqx._core._bounds import Bounds
-from jarp_eqx._core._entries import EntryMask
-from jarp_eqx._core._metadata import Box
-from jarp_eqx._internals import is_tracing
+from jarp_eqx._partition._metadata import Box
+from jarp_eqx._paths._entries import EntryMask
 from jarp_eqx._ravel._bounds import VectorBounds
 from jarp_eqx._ravel._kernels import Plan, plan_for
 from jarp_eqx._ravel._layout import Layout

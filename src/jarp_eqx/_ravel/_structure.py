@@ -12,7 +12,9 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import PyTree
 
-from jarp_eqx._core._arrays import (
+from jarp_eqx._constraints._starts import Subject, require_start, try_start
+from jarp_eqx._internals import is_staging
+from jarp_eqx._partition._arrays import (
     AnyArray,
     at_least_float32,
     eager_if_concrete,
@@ -21,9 +23,7 @@ from jarp_eqx._core._arrays import (
     is_numeric,
     refuse_masked,
 )
-from jarp_eqx._core._paths import NoWeights
-from jarp_eqx._core._starts import Subject, require_start, try_start
-from jarp_eqx._internals import is_staging
+from jarp_eqx._paths._parts import NoWeights
 from jarp_eqx._ravel._bounds import VectorBounds, real_dtype, slack_by_leaf
 from jarp_eqx._ravel._kernels import (
     Vector,

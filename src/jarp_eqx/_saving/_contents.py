@@ -13,9 +13,9 @@ import numpy as np
 from jax.tree_util import is_tree_node
 from jaxtyping import PyTree
 
-from jarp_eqx._core._arrays import NUMBERS, is_shaped
-from jarp_eqx._core._metadata import attributes_of, is_flat
-from jarp_eqx._core._paths import (
+from jarp_eqx._partition._arrays import NUMBERS, is_shaped
+from jarp_eqx._partition._metadata import attributes_of, is_flat
+from jarp_eqx._paths._parts import (
     Part,
     children,
     holds_nodes,
@@ -25,8 +25,8 @@ from jarp_eqx._core._paths import (
     subtree,
     unwrap,
 )
-from jarp_eqx._core._rules import DottedKey
-from jarp_eqx._core._selection import Selection, spread
+from jarp_eqx._paths._rules import DottedKey
+from jarp_eqx._paths._selection import Selection, spread
 from jarp_eqx._saving._static_record import RECORD_KEY, is_plain
 from jarp_eqx._text import short
 

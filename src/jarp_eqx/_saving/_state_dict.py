@@ -8,11 +8,11 @@ import equinox as eqx
 from jaxtyping import PyTree
 
 from jarp_eqx._classes._storage import box, copy_with
-from jarp_eqx._core._arrays import NUMBERS
-from jarp_eqx._core._metadata import Box
-from jarp_eqx._core._paths import RAW, child_path, same_path, shown, with_changes
-from jarp_eqx._core._selection import Selection
 from jarp_eqx._internals import warn
+from jarp_eqx._partition._arrays import NUMBERS
+from jarp_eqx._partition._metadata import Box
+from jarp_eqx._paths._parts import RAW, child_path, same_path, shown, with_changes
+from jarp_eqx._paths._selection import Selection
 from jarp_eqx._saving._contents import Contents
 from jarp_eqx._saving._static_record import (
     RECORD_KEY,

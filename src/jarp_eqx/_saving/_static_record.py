@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 from jax.tree_util import is_tree_node
 
-from jarp_eqx._core._arrays import NUMBERS
-from jarp_eqx._core._metadata import is_flat
+from jarp_eqx._partition._arrays import NUMBERS
+from jarp_eqx._partition._metadata import is_flat
 from jarp_eqx._text import short
 
 RECORD_KEY = "__static__"

@@ -7,7 +7,8 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
-from jarp_eqx._core._arrays import (
+from jarp_eqx._internals import with_weak_type
+from jarp_eqx._partition._arrays import (
     can_lose,
     is_concrete,
     is_key,
@@ -17,9 +18,8 @@ from jarp_eqx._core._arrays import (
     lost_in_cast,
     refuse_masked,
 )
-from jarp_eqx._core._metadata import same
-from jarp_eqx._core._paths import shown
-from jarp_eqx._internals import with_weak_type
+from jarp_eqx._partition._metadata import same
+from jarp_eqx._paths._parts import shown
 from jarp_eqx._text import array_type
 
 

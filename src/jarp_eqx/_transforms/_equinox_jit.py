@@ -18,7 +18,6 @@ import equinox as eqx
 import jax
 from jaxtyping import Array
 
-from jarp_eqx._core._skeleton import Skeleton, split
 from jarp_eqx._internals import (
     calls_the_host,
     equations,
@@ -26,6 +25,7 @@ from jarp_eqx._internals import (
     is_compiling,
     jit_inside,
 )
+from jarp_eqx._partition._skeleton import Skeleton, split
 from jarp_eqx._transforms._errors import (
     INLINE,
     Call,

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import equinox as eqx
 import jax
 
-from jarp_eqx._core._arrays import PyTreeDef
-from jarp_eqx._core._metadata import Box, has_parts, named_parts
-from jarp_eqx._core._paths import Part, never, parts
+from jarp_eqx._partition._arrays import PyTreeDef
+from jarp_eqx._partition._metadata import Box, has_parts, named_parts
+from jarp_eqx._paths._parts import Part, never, parts
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _T = TypeVar("_T")

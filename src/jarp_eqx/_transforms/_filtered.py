@@ -12,9 +12,9 @@ from typing import Any
 import jax
 from jaxtyping import Array, PyTree
 
-from jarp_eqx._core._arrays import PyTreeDef, flatten
-from jarp_eqx._core._metadata import Box, detach
-from jarp_eqx._core._skeleton import (
+from jarp_eqx._partition._arrays import PyTreeDef, flatten
+from jarp_eqx._partition._metadata import Box, detach
+from jarp_eqx._partition._skeleton import (
     TRACED_TYPES,
     Skeleton,
     anchors,

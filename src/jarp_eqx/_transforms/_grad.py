@@ -7,8 +7,8 @@ from typing import Any, ParamSpec, TypeVar, overload
 import equinox as eqx
 from jaxtyping import PyTree
 
-from jarp_eqx._core._arrays import flatten
-from jarp_eqx._core._paths import constrains_a_field, leaf_parts, parts
+from jarp_eqx._partition._arrays import flatten
+from jarp_eqx._paths._parts import constrains_a_field, leaf_parts, parts
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

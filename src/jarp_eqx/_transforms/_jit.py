@@ -24,10 +24,10 @@ import equinox as eqx
 import jax
 from jaxtyping import Array, PyTree
 
-from jarp_eqx._core._guard import guard_for
-from jarp_eqx._core._metadata import Box, is_hashable
-from jarp_eqx._core._skeleton import Skeleton, roles_of, split
 from jarp_eqx._internals import hide_our_frames
+from jarp_eqx._partition._guard import guard_for
+from jarp_eqx._partition._metadata import Box, is_hashable
+from jarp_eqx._partition._skeleton import Skeleton, roles_of, split
 from jarp_eqx._text import short
 from jarp_eqx._transforms._equinox_jit import Arrange, EquinoxJit
 from jarp_eqx._transforms._errors import (

@@ -7,11 +7,11 @@ import logging
 import weakref
 from collections.abc import Hashable
 
-from jarp_eqx._core._arrays import abstract, is_shaped
-from jarp_eqx._core._metadata import detach, fingerprint, same
-from jarp_eqx._core._paths import Part, parts
-from jarp_eqx._core._skeleton import anchors
 from jarp_eqx._options import option
+from jarp_eqx._partition._arrays import abstract, is_shaped
+from jarp_eqx._partition._metadata import detach, fingerprint, same
+from jarp_eqx._partition._skeleton import anchors
+from jarp_eqx._paths._parts import Part, parts
 from jarp_eqx._text import short
 from jarp_eqx._transforms._errors import Call, by_name, name_of, shown_path, underlying
 from jarp_eqx.tree._describe import diff

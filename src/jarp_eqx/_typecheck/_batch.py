@@ -11,8 +11,8 @@ import jax
 import jaxtyping
 from jaxtyping import PyTree
 
-from jarp_eqx._core._arrays import abstract, flatten, is_shaped, one_member
-from jarp_eqx._core._paths import below
+from jarp_eqx._partition._arrays import abstract, flatten, is_shaped, one_member
+from jarp_eqx._paths._parts import below
 from jarp_eqx._text import short
 from jarp_eqx._typecheck._annotations import Hint, is_subclass
 from jarp_eqx._typecheck._axes import (

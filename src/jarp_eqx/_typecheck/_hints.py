@@ -17,9 +17,9 @@ import equinox as eqx
 import jax
 import jaxtyping
 
-from jarp_eqx._core._metadata import Box
-from jarp_eqx._core._paths import below, parts
 from jarp_eqx._internals import ignoring
+from jarp_eqx._partition._metadata import Box
+from jarp_eqx._paths._parts import below, parts
 from jarp_eqx._typecheck._annotations import (
     Hint,
     Namespace,

@@ -14,9 +14,9 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, PyTree
 
-from jarp_eqx._core._arrays import has_tracers, is_complex
-from jarp_eqx._core._paths import shown
 from jarp_eqx._parameters._builder import Builder
+from jarp_eqx._partition._arrays import has_tracers, is_complex
+from jarp_eqx._paths._parts import shown
 from jarp_eqx._text import described, short
 from jarp_eqx._uncertainty import _spread
 from jarp_eqx._uncertainty._coordinates import (

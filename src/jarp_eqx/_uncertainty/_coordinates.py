@@ -15,10 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jarp_eqx._core._arrays import at_least_float32, is_complex
-from jarp_eqx._core._paths import shown
-from jarp_eqx._core._starts import try_start
+from jarp_eqx._constraints._starts import try_start
 from jarp_eqx._parameters._builder import Builder, Recipe
+from jarp_eqx._partition._arrays import at_least_float32, is_complex
+from jarp_eqx._paths._parts import shown
 from jarp_eqx._text import entry_name
 
 _T = TypeVar("_T")

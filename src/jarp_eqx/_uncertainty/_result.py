@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jarp_eqx._core._arrays import AnyArray, gathered, has_tracers, is_concrete
 from jarp_eqx._parameters._builder import Builder
+from jarp_eqx._partition._arrays import AnyArray, gathered, has_tracers, is_concrete
 from jarp_eqx._text import described
 from jarp_eqx._uncertainty import _spread
 from jarp_eqx._uncertainty._coordinates import (

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jarp_eqx._core._arrays import has_tracers
+from jarp_eqx._partition._arrays import has_tracers
 from jarp_eqx._uncertainty._coordinates import Coordinates, for_each, tangent_sizes
 from jarp_eqx._uncertainty._spread import Spread, matmul, norm
 

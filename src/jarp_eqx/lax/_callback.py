@@ -12,9 +12,9 @@ import jax.core
 from jax.extend.core import Jaxpr, jaxprs_in_params, primitives
 from jaxtyping import Array, PyTree
 
-from jarp_eqx._core._arrays import flatten, is_shaped
-from jarp_eqx._core._diff import differences, differs_in_form, first_difference, match
-from jarp_eqx._core._skeleton import split, split_leaves
+from jarp_eqx._partition._arrays import flatten, is_shaped
+from jarp_eqx._partition._skeleton import split, split_leaves
+from jarp_eqx._paths._diff import differences, differs_in_form, first_difference, match
 from jarp_eqx._text import described
 from jarp_eqx._transforms._errors import name_of, positional_names, trace_as
 from jarp_eqx._transforms._fallback import MetadataChanged

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jaxtyping import TypeCheckError
 
-from jarp_eqx._core._arrays import NUMBERS, kind_rank
-from jarp_eqx._core._skeleton import ARRAY_TYPES
+from jarp_eqx._partition._arrays import NUMBERS, kind_rank
+from jarp_eqx._partition._skeleton import ARRAY_TYPES
 from jarp_eqx._text import described
 from jarp_eqx._typecheck import checks_are_on
 

@@ -13,9 +13,9 @@ import equinox as eqx
 import jax
 from jaxtyping import Array, PyTree
 
-from jarp_eqx._core._arrays import NUMBERS, PyTreeDef, flatten
-from jarp_eqx._core._paths import leaf_paths
-from jarp_eqx._core._skeleton import TRACED_TYPES, roles_of, split_leaves
+from jarp_eqx._partition._arrays import NUMBERS, PyTreeDef, flatten
+from jarp_eqx._partition._skeleton import TRACED_TYPES, roles_of, split_leaves
+from jarp_eqx._paths._parts import leaf_paths
 
 
 def is_number(leaf: Any) -> bool:

@@ -10,15 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jarp_eqx._core._arrays import (
+from jarp_eqx._partition._arrays import (
     NUMBERS,
     flatten,
     is_python_number,
     rows_of,
     stack_arrays,
 )
-from jarp_eqx._core._diff import first_difference, match
-from jarp_eqx._core._skeleton import split
+from jarp_eqx._partition._skeleton import split
+from jarp_eqx._paths._diff import first_difference, match
 from jarp_eqx._transforms._fallback import as_jax_leaf, as_seen_by_jax
 from jarp_eqx.lax._callback import unpair
 from jarp_eqx.lax._operands import (

@@ -8,11 +8,11 @@ import jax.core
 import numpy as np
 from jaxtyping import Array, ArrayLike, PyTree
 
-from jarp_eqx._core._arrays import NUMBERS, abstract, from_numpy
-from jarp_eqx._core._metadata import is_hashable
-from jarp_eqx._core._paths import never, parts
-from jarp_eqx._core._skeleton import partition
 from jarp_eqx._internals import is_tracing
+from jarp_eqx._partition._arrays import NUMBERS, abstract, from_numpy
+from jarp_eqx._partition._metadata import is_hashable
+from jarp_eqx._partition._skeleton import partition
+from jarp_eqx._paths._parts import never, parts
 from jarp_eqx._text import described
 from jarp_eqx._transforms._errors import TRACER_TEXT, TracerInText
 from jarp_eqx.trace._contexts import Request, Tool, checkpoint_mode

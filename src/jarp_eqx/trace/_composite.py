@@ -11,9 +11,9 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import PyTree
 
-from jarp_eqx._core._paths import never, parts
-from jarp_eqx._core._skeleton import split
 from jarp_eqx._internals import jit_is_disabled
+from jarp_eqx._partition._skeleton import split
+from jarp_eqx._paths._parts import never, parts
 from jarp_eqx._text import short
 from jarp_eqx._transforms._errors import (
     by_name,

@@ -20,8 +20,8 @@ from jax.extend.core import Jaxpr, JaxprEqn, Primitive, primitives, unmapped_ava
 from jax.interpreters import ad
 from jaxtyping import Array, PyTree
 
-from jarp_eqx._core._arrays import abstract
-from jarp_eqx._core._skeleton import Skeleton, partition
+from jarp_eqx._partition._arrays import abstract
+from jarp_eqx._partition._skeleton import Skeleton, partition
 from jarp_eqx._transforms._errors import refuse_tracer_text
 from jarp_eqx.trace._contexts import Mode, Params, Request, checkpoint_mode
 from jarp_eqx.trace._errors import in_batched_control_flow, listed, out_of_reach

@@ -16,8 +16,8 @@ from jax.extend.core import Primitive, set_current_trace
 from jax.extend.linear_util import WrappedFun
 from jaxtyping import Array, PyTree
 
-from jarp_eqx._core._arrays import stack_arrays
 from jarp_eqx._internals import current_trace
+from jarp_eqx._partition._arrays import stack_arrays
 from jarp_eqx.trace._contexts import Params, Request, checkpoint_mode
 from jarp_eqx.trace._errors import out_of_reach
 from jarp_eqx.trace._evaluator import (

@@ -15,10 +15,10 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params, primitives
 from jaxtyping import Array, PyTree
 
-from jarp_eqx._core._arrays import is_deleted, is_numeric
-from jarp_eqx._core._metadata import fingerprint, is_hashable, is_trackable
-from jarp_eqx._core._skeleton import anchors, split
 from jarp_eqx._internals import is_tracing
+from jarp_eqx._partition._arrays import is_deleted, is_numeric
+from jarp_eqx._partition._metadata import fingerprint, is_hashable, is_trackable
+from jarp_eqx._partition._skeleton import anchors, split
 from jarp_eqx._text import array_type, described, short
 from jarp_eqx.trace._blocks import block
 from jarp_eqx.trace._composite import Override, check_name

@@ -16,7 +16,7 @@ from jax.extend import core
 from jax.extend.core import Jaxpr
 from jaxtyping import Array, ArrayLike, PyTree
 
-from jarp_eqx._core._metadata import fingerprint
+from jarp_eqx._partition._metadata import fingerprint
 from jarp_eqx._text import described, noting, short
 from jarp_eqx._transforms._errors import posing_as
 from jarp_eqx.trace._checkpoint import require_hashable

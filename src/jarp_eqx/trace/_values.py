@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, PyTree
 
-from jarp_eqx._core._arrays import (
+from jarp_eqx._partition._arrays import (
     NUMBERS,
     abstract,
     flatten,
@@ -22,9 +22,9 @@ from jarp_eqx._core._arrays import (
     is_shaped,
     lost_in_cast,
 )
-from jarp_eqx._core._diff import Difference, differences, first_difference
-from jarp_eqx._core._paths import leaf_paths, shown
-from jarp_eqx._core._skeleton import Skeleton, partition
+from jarp_eqx._partition._skeleton import Skeleton, partition
+from jarp_eqx._paths._diff import Difference, differences, first_difference
+from jarp_eqx._paths._parts import leaf_paths, shown
 from jarp_eqx.trace._contexts import Request
 
 

@@ -1,6 +1,6 @@
 """Work with trees that mix arrays and metadata."""
 
-from jarp_eqx._core._arrays import is_data
+from jarp_eqx._partition._arrays import is_data
 from jarp_eqx.tree._batches import select, stack, take, unstack, where
 from jarp_eqx.tree._choosing import find, label, mask
 from jarp_eqx.tree._describe import describe, diff

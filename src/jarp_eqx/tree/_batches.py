@@ -13,17 +13,17 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, PyTree
 
-from jarp_eqx._core._arrays import (
+from jarp_eqx._partition._arrays import (
     AnyArray,
     flatten,
     from_numpy,
     rows_of,
     stack_arrays,
 )
-from jarp_eqx._core._dict_order import flatten_in_order
-from jarp_eqx._core._diff import differences, first_difference, match
-from jarp_eqx._core._paths import leaf_paths, shown
-from jarp_eqx._core._skeleton import Skeleton, partition, split_leaves
+from jarp_eqx._partition._optree import flatten_in_order
+from jarp_eqx._partition._skeleton import Skeleton, partition, split_leaves
+from jarp_eqx._paths._diff import differences, first_difference, match
+from jarp_eqx._paths._parts import leaf_paths, shown
 from jarp_eqx._text import array_type, described
 
 _T = TypeVar("_T")

@@ -5,10 +5,10 @@ from typing import Any, TypeVar
 
 from jaxtyping import PyTree
 
-from jarp_eqx._core._arrays import flatten
-from jarp_eqx._core._dict_order import flatten_in_order
-from jarp_eqx._core._paths import Part, parts, same_path, shown
-from jarp_eqx._core._rules import (
+from jarp_eqx._partition._arrays import flatten
+from jarp_eqx._partition._optree import flatten_in_order
+from jarp_eqx._paths._parts import Part, parts, same_path, shown
+from jarp_eqx._paths._rules import (
     ByRule,
     RuleLike,
     covered,
@@ -19,7 +19,7 @@ from jarp_eqx._core._rules import (
     stands_for_array,
     winners,
 )
-from jarp_eqx._core._selection import Selection, is_inexact_array, select_leaves
+from jarp_eqx._paths._selection import Selection, is_inexact_array, select_leaves
 
 _T = TypeVar("_T")
 

@@ -9,7 +9,8 @@ import jax.core
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jarp_eqx._core._arrays import (
+from jarp_eqx._constraints._bounds import find_outside, transform_name
+from jarp_eqx._partition._arrays import (
     is_concrete,
     is_deleted,
     is_numeric,
@@ -17,9 +18,8 @@ from jarp_eqx._core._arrays import (
     is_shaped,
     is_sparse,
 )
-from jarp_eqx._core._bounds import find_outside, transform_name
-from jarp_eqx._core._diff import differences
-from jarp_eqx._core._paths import (
+from jarp_eqx._paths._diff import differences
+from jarp_eqx._paths._parts import (
     Declared,
     Part,
     marked_fields,

@@ -5,8 +5,8 @@ from typing import Any
 
 from jaxtyping import PyTree
 
-from jarp_eqx._core import _skeleton
-from jarp_eqx._core._skeleton import Hole, Skeleton, load
+from jarp_eqx._partition import _skeleton
+from jarp_eqx._partition._skeleton import Hole, Skeleton, load
 from jarp_eqx._text import short
 
 __all__ = ["Hole", "combine", "load", "partition"]  # pickles name `Hole` and `load`

@@ -22,12 +22,12 @@ import equinox as eqx
 import jax.tree_util as jtu
 from jaxtyping import PyTree
 
-from jarp_eqx._core._arrays import flatten, is_shaped
-from jarp_eqx._core._bounds import Bounds, Transform
-from jarp_eqx._core._dict_order import SORTED_DICTS, flatten_node
-from jarp_eqx._core._metadata import Box
-from jarp_eqx._core._skeleton import module_fields
+from jarp_eqx._constraints._bounds import Bounds, Transform
 from jarp_eqx._internals import state_entry_path
+from jarp_eqx._partition._arrays import flatten, is_shaped
+from jarp_eqx._partition._metadata import Box
+from jarp_eqx._partition._optree import SORTED_DICTS, flatten_node
+from jarp_eqx._partition._skeleton import module_fields
 
 Role = Literal["array", "static", "auto", "plain"]
 

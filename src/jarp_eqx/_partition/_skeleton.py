@@ -14,9 +14,8 @@ import jax.core
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jarp_eqx._core._arrays import PyTreeDef, flatten
-from jarp_eqx._core._dict_order import SORTED_DICTS, flatten_in_order
-from jarp_eqx._core._metadata import (
+from jarp_eqx._partition._arrays import PyTreeDef, flatten
+from jarp_eqx._partition._metadata import (
     compares_by_identity,
     detach,
     fingerprint,
@@ -24,6 +23,7 @@ from jarp_eqx._core._metadata import (
     is_trackable,
     picklable,
 )
+from jarp_eqx._partition._optree import SORTED_DICTS, flatten_in_order
 
 _T = TypeVar("_T")
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jarp_eqx._core._arrays import lost_in_cast
+from jarp_eqx._partition._arrays import lost_in_cast
 
 DTYPES = ["bool", "int8", "uint8", "int32", "uint32", "int64", "uint64"]
 DTYPES += ["float16", "bfloat16", "float32", "float64"]

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from jarp_eqx._core._arrays import (
+from jarp_eqx._constraints._bounds import Bounds
+from jarp_eqx._partition._arrays import (
     is_integer,
     is_python_number,
     is_sparse,
     kind_rank,
 )
-from jarp_eqx._core._bounds import Bounds
-from jarp_eqx._core._paths import Part, marked_fields, shown
-from jarp_eqx._core._rules import Rule, covered, read_values, resolve, winners
-from jarp_eqx._core._selection import is_inexact_array
+from jarp_eqx._paths._parts import Part, marked_fields, shown
+from jarp_eqx._paths._rules import Rule, covered, read_values, resolve, winners
+from jarp_eqx._paths._selection import is_inexact_array
 
 _EXAMPLES = {
     "bounds": '{"**.rate": (0, None)}',

@@ -6,9 +6,10 @@ from typing import Any, Literal, NamedTuple
 
 from jaxtyping import PyTree
 
-from jarp_eqx._core._arrays import abstract, flatten, is_shaped
-from jarp_eqx._core._metadata import fingerprint, has_parts, named_parts, same
-from jarp_eqx._core._paths import (
+from jarp_eqx._partition._arrays import abstract, flatten, is_shaped
+from jarp_eqx._partition._metadata import fingerprint, has_parts, named_parts, same
+from jarp_eqx._partition._skeleton import ARRAY_TYPES, Skeleton, node_key, roles_of
+from jarp_eqx._paths._parts import (
     StaticValue,
     child_path,
     children,
@@ -16,7 +17,6 @@ from jarp_eqx._core._paths import (
     shown,
     unwrap,
 )
-from jarp_eqx._core._skeleton import ARRAY_TYPES, Skeleton, node_key, roles_of
 from jarp_eqx._text import short
 
 

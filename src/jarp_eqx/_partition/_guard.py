@@ -22,8 +22,8 @@ import equinox as eqx
 from jax.tree_util import flatten_one_level, is_tree_node
 from jaxtyping import PyTree
 
-from jarp_eqx._core._metadata import Box, can_change, fingerprint
-from jarp_eqx._core._skeleton import ARRAY_TYPES, anchors, leaf_key, module_fields
+from jarp_eqx._partition._metadata import Box, can_change, fingerprint
+from jarp_eqx._partition._skeleton import ARRAY_TYPES, anchors, leaf_key, module_fields
 
 # Gives the leaves that stand where the arrays were, unchecked, and the metadata leaves.
 Guard = Callable[[PyTree], tuple[tuple[Any, ...], tuple[Any, ...]] | None]

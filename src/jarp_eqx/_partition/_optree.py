@@ -13,8 +13,8 @@ import optree
 from jax.tree_util import is_tree_node, tree_flatten
 from jaxtyping import PyTree
 
-from jarp_eqx._core._arrays import TOO_DEEP, PyTreeDef
 from jarp_eqx._internals import ignoring
+from jarp_eqx._partition._arrays import TOO_DEEP, PyTreeDef
 
 # JAX sorts the keys of these when it flattens them.
 SORTED_DICTS = (dict, collections.defaultdict)

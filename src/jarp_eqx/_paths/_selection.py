@@ -15,15 +15,15 @@ import jax.core
 import numpy as np
 from jaxtyping import PyTree
 
-from jarp_eqx._core._arrays import (
+from jarp_eqx._partition._arrays import (
     NUMBERS,
     flatten,
     is_numeric,
     is_shaped,
     kind_rank,
 )
-from jarp_eqx._core._paths import Part, StaticValue, children, shown, subtree
-from jarp_eqx._core._rules import (
+from jarp_eqx._paths._parts import Part, StaticValue, children, shown, subtree
+from jarp_eqx._paths._rules import (
     Match,
     Rule,
     RuleLike,

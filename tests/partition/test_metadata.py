@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jarp_eqx as jarp
-from jarp_eqx._core._metadata import detach, fingerprint, same
+from jarp_eqx._partition._metadata import detach, fingerprint, same
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jarp_eqx._core._arrays import AnyArray, on_device, replicated
+from jarp_eqx._partition._arrays import AnyArray, on_device, replicated
 
 
 class EntryMask:

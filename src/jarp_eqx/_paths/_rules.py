@@ -16,9 +16,9 @@ import equinox as eqx
 import jax.tree_util as jtu
 from jaxtyping import PyTree
 
-from jarp_eqx._core._arrays import is_python_number
-from jarp_eqx._core._paths import Part, child_path, is_small, subtree
 from jarp_eqx._internals import ask_predicate
+from jarp_eqx._partition._arrays import is_python_number
+from jarp_eqx._paths._parts import Part, child_path, is_small, subtree
 from jarp_eqx._text import described, short
 
 # A pattern, a class, or a predicate on array leaves.

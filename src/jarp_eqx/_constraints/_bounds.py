@@ -13,7 +13,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, PyTree
 
-from jarp_eqx._core._arrays import (
+from jarp_eqx._partition._arrays import (
     AnyArray,
     all_gathered,
     gathered,

@@ -14,8 +14,8 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from jarp_eqx._core._arrays import gathered, has_tracers
-from jarp_eqx._core._maps import ValueMap, widened
+from jarp_eqx._constraints._maps import ValueMap, widened
+from jarp_eqx._partition._arrays import gathered, has_tracers
 from jarp_eqx._text import entry_name
 
 # An entry has to come back, and to be able to move, to within this share of itself.

@@ -12,15 +12,20 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from jarp_eqx._core._arrays import (
+from jarp_eqx._constraints._bounds import (
+    Bounds,
+    Transform,
+    is_open_side,
+    transform_name,
+)
+from jarp_eqx._partition._arrays import (
     AnyArray,
     at_least_float32,
     has_tracers,
     is_complex,
     is_concrete,
 )
-from jarp_eqx._core._bounds import Bounds, Transform, is_open_side, transform_name
-from jarp_eqx._core._skeleton import Skeleton, partition
+from jarp_eqx._partition._skeleton import Skeleton, partition
 
 
 @jtu.register_dataclass

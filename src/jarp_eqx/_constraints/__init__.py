@@ -1,0 +1,1 @@
+"""Bounds, the maps that keep them, and the check of a start."""

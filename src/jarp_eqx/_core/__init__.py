@@ -1,1 +1,0 @@
-"""What all the rest is built on: arrays, metadata, skeletons, paths and bounds."""

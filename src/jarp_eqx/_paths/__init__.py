@@ -1,0 +1,1 @@
+"""The path of each part of a tree, and the rules that choose parts by it."""
