@@ -12,11 +12,14 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+# Beside `ecosystem/`, these run other libraries.
+RUN_OTHERS = {"test_optimizer.py", "test_uncertainty.py"}
+
 
 @pytest.fixture(autouse=True)
 def strict_promotion(request):
     """Hold the library to JAX's strictest rules, where no other library runs."""
-    if request.path.parent.name == "ecosystem":
+    if request.path.parent.name == "ecosystem" or request.path.name in RUN_OTHERS:
         yield
         return
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):

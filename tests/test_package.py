@@ -34,7 +34,7 @@ PUBLIC = {
 
 # A layer imports only from itself and from those after it.
 LAYERS = """
-    __init__ _pickled_names trace _uncertainty _parameters _saving
+    __init__ _pickled_names trace _fitting _parameters _saving
     lax _transforms _ravel _classes _typecheck tree _paths _constraints _partition
     _text _options _internals
 """.split()  # noqa: SIM905

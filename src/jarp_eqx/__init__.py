@@ -20,6 +20,8 @@ from jarp_eqx._classes._derived import derived
 from jarp_eqx._classes._fields import array, auto, field, static
 from jarp_eqx._classes._module import Module
 from jarp_eqx._classes._replace import replace
+from jarp_eqx._fitting._analysis import uncertainty
+from jarp_eqx._fitting._result import Uncertainty
 from jarp_eqx._options import options, set_options
 from jarp_eqx._parameters._builder import Builder
 from jarp_eqx._parameters._optimizer import optimizer
@@ -32,8 +34,6 @@ from jarp_eqx._transforms._filtered import filtered
 from jarp_eqx._transforms._grad import filter_grad, filter_value_and_grad
 from jarp_eqx._transforms._jit import fallback_jit, filter_jit
 from jarp_eqx._typecheck import Batch, typed
-from jarp_eqx._uncertainty._analysis import uncertainty
-from jarp_eqx._uncertainty._result import Uncertainty
 from jarp_eqx.lax import cond, first_true_index, fori_loop, switch, while_loop
 from jarp_eqx.trace._composite import composite
 

@@ -7,6 +7,9 @@ import sys
 import types
 
 from jarp_eqx._constraints._maps import WholeTransform
+from jarp_eqx._fitting._result import Uncertainty
+from jarp_eqx._fitting._spread import Spread
+from jarp_eqx._fitting._trials import Trials
 from jarp_eqx._partition._metadata import Box
 from jarp_eqx._paths._rules import DottedKey
 
@@ -15,6 +18,10 @@ _MOVED: dict[str, dict[str, type]] = {
     "_core": {},
     "_core._maps": {"WholeTransform": WholeTransform},
     "_core._rules": {"DottedKey": DottedKey},
+    "_uncertainty": {},
+    "_uncertainty._result": {"Uncertainty": Uncertainty},
+    "_uncertainty._spread": {"Spread": Spread},
+    "_uncertainty._trials": {"Trials": Trials},
 }
 
 

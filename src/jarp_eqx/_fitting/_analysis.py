@@ -14,21 +14,21 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, PyTree
 
-from jarp_eqx._parameters._builder import Builder
-from jarp_eqx._partition._arrays import has_tracers, is_complex
-from jarp_eqx._paths._parts import shown
-from jarp_eqx._text import described, short
-from jarp_eqx._uncertainty import _spread
-from jarp_eqx._uncertainty._coordinates import (
+from jarp_eqx._fitting import _spread
+from jarp_eqx._fitting._coordinates import (
     Coordinates,
     derivative,
     derivatives,
     for_each,
     tangent_sizes,
 )
-from jarp_eqx._uncertainty._result import Uncertainty, result_of
-from jarp_eqx._uncertainty._spread import Room, Verdict
-from jarp_eqx._uncertainty._trials import Trials, run_trials
+from jarp_eqx._fitting._result import Uncertainty, result_of
+from jarp_eqx._fitting._spread import Room, Verdict
+from jarp_eqx._fitting._trials import Trials, run_trials
+from jarp_eqx._parameters._builder import Builder
+from jarp_eqx._partition._arrays import has_tracers, is_complex
+from jarp_eqx._paths._parts import shown
+from jarp_eqx._text import described, short
 
 _T = TypeVar("_T")
 

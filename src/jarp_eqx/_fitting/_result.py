@@ -9,20 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jarp_eqx._parameters._builder import Builder
-from jarp_eqx._partition._arrays import AnyArray, gathered, has_tracers, is_concrete
-from jarp_eqx._text import described
-from jarp_eqx._uncertainty import _spread
-from jarp_eqx._uncertainty._coordinates import (
+from jarp_eqx._fitting import _spread
+from jarp_eqx._fitting._coordinates import (
     Coordinates,
     by_path,
     derivatives,
     entry_names,
     tangent_sizes,
 )
-from jarp_eqx._uncertainty._report import Report
-from jarp_eqx._uncertainty._spread import Errors, Spread, Verdict
-from jarp_eqx._uncertainty._trials import Trials, find_drifts
+from jarp_eqx._fitting._report import Report
+from jarp_eqx._fitting._spread import Errors, Spread, Verdict
+from jarp_eqx._fitting._trials import Trials, find_drifts
+from jarp_eqx._parameters._builder import Builder
+from jarp_eqx._partition._arrays import AnyArray, gathered, has_tracers, is_concrete
+from jarp_eqx._text import described
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")

@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jarp_eqx._fitting._coordinates import Coordinates, for_each, tangent_sizes
+from jarp_eqx._fitting._spread import Spread, matmul, norm
 from jarp_eqx._partition._arrays import has_tracers
-from jarp_eqx._uncertainty._coordinates import Coordinates, for_each, tangent_sizes
-from jarp_eqx._uncertainty._spread import Spread, matmul, norm
 
 _NUM_TRIALS = 16
 # The second half of the trials repeats the first, with steps this much shorter.
