@@ -37,7 +37,7 @@ from jarp_eqx._typecheck import Batch, typed
 from jarp_eqx.lax import cond, first_true_index, fori_loop, switch, while_loop
 from jarp_eqx.trace._composite import composite
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Batch",
