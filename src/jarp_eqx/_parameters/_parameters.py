@@ -109,26 +109,34 @@ class Plan(NamedTuple):
         build: Puts the model together again.
         arrays: Every array of the model by path, in natural units.
         hidden: The paths whose values no error may show.
+        caller: The name of the public function, which errors begin with.
     """
 
     build: Builder[Any]
     arrays: dict[str, Any]
     hidden: Collection[str]
+    caller: str
 
 
 def plan_parameters(
-    tree: PyTree, *, select: Selection, exclude: Selection, tie: object, **options: Any
+    tree: PyTree,
+    *,
+    select: Selection,
+    exclude: Selection,
+    tie: object,
+    caller: str = "parameters",
+    **options: Any,
 ) -> Plan:
     """Decide what is free, fixed and tied, and which map each free array has."""
     all_parts = parts(tree)
     chosen, excluded = select_leaves(
-        all_parts, select, exclude, "parameters", is_inexact_leaf
+        all_parts, select, exclude, caller, is_inexact_leaf
     )
     index_of, arrays = _arrays_by_path(all_parts, chosen)
     types = {path: _type_of(array) for path, array in arrays.items()}
     ties = find_ties(all_parts, tie)
     origin_of = origins(ties)
-    _refuse_excluded_ties(origin_of, index_of, chosen, excluded)
+    _refuse_excluded_ties(origin_of, index_of, chosen, excluded, caller)
 
     untied = {
         p: chosen.get(i, False) for p, i in index_of.items() if p not in origin_of
@@ -143,7 +151,7 @@ def plan_parameters(
     choice = MapChoice(all_parts, index_of, types, origin_of, decided, options)
     if not free:
         raise ValueError(
-            "parameters: nothing is left to fit. No floating array is selected that is "
+            f"{caller}: nothing is left to fit. No floating array is selected that is "
             "not also excluded or tied. A trainable=False field needs its name in "
             "select=. Python numbers and integers are not fitted: write "
             "jnp.array(1.0), or use array()."
@@ -173,7 +181,7 @@ def plan_parameters(
     if ties:
         require_order(ties, arrays, types, recipe.fill)
     hidden = {path for path, index in index_of.items() if all_parts[index].is_hidden}
-    return Plan(assemble(recipe, (fixed, maps)), arrays, hidden)
+    return Plan(assemble(recipe, (fixed, maps)), arrays, hidden, caller)
 
 
 def _arrays_by_path(
@@ -217,6 +225,7 @@ def _refuse_excluded_ties(
     index_of: Mapping[str, int],
     chosen: Mapping[int, Choice],
     excluded: Mapping[int, Choice],
+    caller: str,
 ) -> None:
     """An excluded entry must not move, so it may only copy an entry that stays too."""
     for path, origin in origin_of.items():
@@ -225,7 +234,7 @@ def _refuse_excluded_ties(
         moves = True if origin in origin_of else chosen.get(index_of[origin], False)
         if np.any(np.logical_and(excluded[index_of[path]], moves)):
             raise ValueError(
-                f"parameters: exclude= holds {shown(path)} fixed, but tie= would move "
+                f"{caller}: exclude= holds {shown(path)} fixed, but tie= would move "
                 f"it. To keep it fixed, end tie= with {{{path!r}: None}}. To keep it "
                 "tied, take it out of exclude=."
             )
@@ -272,7 +281,7 @@ def _start_of(plan: Plan, path: str) -> Any:
             return x
         with _naming_the_transform(path):
             start = try_start(value_map, x)
-    subject = _subject(path, x.shape, mask, path in plan.hidden)
+    subject = _subject(plan, path, x.shape, mask)
     return require_start(start, value_map, x, subject)
 
 
@@ -286,9 +295,9 @@ def _naming_the_transform(path: str) -> AbstractContextManager[None]:
 
 
 def _subject(
-    path: str, shape: tuple[int, ...], mask: EntryMask | None, is_hidden: bool
+    plan: Plan, path: str, shape: tuple[int, ...], mask: EntryMask | None
 ) -> Subject:
-    name = f"parameters: {shown(path)}"
+    name, is_hidden = f"{plan.caller}: {shown(path)}", path in plan.hidden
     if mask is None:
         return Subject.of_array(name, shape, is_hidden)
     return Subject(name, lambda i: entry_name(name, mask.index_of(i)), is_hidden)
