@@ -26,16 +26,10 @@ from jarp_eqx._internals import (
     jit_inside,
 )
 from jarp_eqx._partition._skeleton import Skeleton, split
-from jarp_eqx._transforms._errors import (
-    INLINE,
-    Call,
-    call_leaves,
-    name_of,
-    named,
-    trace_as,
-)
 from jarp_eqx._transforms._program import Result, programs
 from jarp_eqx._transforms._retrace import last_traces, note_trace
+from jarp_eqx._transforms._signatures import Call, call_leaves, name_of, named
+from jarp_eqx._transforms._tracing import INLINE, trace_as
 
 _T = TypeVar("_T")
 

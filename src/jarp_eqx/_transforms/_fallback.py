@@ -20,8 +20,9 @@ from jarp_eqx._internals import hide_our_frames, user_frame
 from jarp_eqx._options import option
 from jarp_eqx._partition._arrays import flatten, to_host_array
 from jarp_eqx._partition._metadata import detach
-from jarp_eqx._transforms._errors import TracerInText, name_of, refuse_tracer_text
 from jarp_eqx._transforms._program import Program, forbids_fallback
+from jarp_eqx._transforms._signatures import name_of
+from jarp_eqx._transforms._tracer_text import TracerInText, refuse_tracer_text
 
 _T = TypeVar("_T")
 

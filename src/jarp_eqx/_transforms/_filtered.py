@@ -22,13 +22,9 @@ from jarp_eqx._partition._skeleton import (
     split_leaves,
 )
 from jarp_eqx._text import short
-from jarp_eqx._transforms._errors import (
-    name_of,
-    named,
-    refuse_tracer_text,
-    signature_parameters,
-)
 from jarp_eqx._transforms._program import find_program
+from jarp_eqx._transforms._signatures import name_of, named, signature_parameters
+from jarp_eqx._transforms._tracer_text import refuse_tracer_text
 
 _ARRAY = object()  # marks where an argument has an array
 

@@ -30,13 +30,6 @@ from jarp_eqx._partition._metadata import Box, is_hashable
 from jarp_eqx._partition._skeleton import Skeleton, roles_of, split
 from jarp_eqx._text import short
 from jarp_eqx._transforms._equinox_jit import Arrange, EquinoxJit
-from jarp_eqx._transforms._errors import (
-    Call,
-    by_position,
-    call_leaves,
-    keyword_slots,
-    name_of,
-)
 from jarp_eqx._transforms._fallback import as_seen_by_jax, with_fallback
 from jarp_eqx._transforms._program import (
     Program,
@@ -45,6 +38,13 @@ from jarp_eqx._transforms._program import (
     own_copies,
 )
 from jarp_eqx._transforms._retrace import Outline, changes, outline
+from jarp_eqx._transforms._signatures import (
+    Call,
+    by_position,
+    call_leaves,
+    keyword_slots,
+    name_of,
+)
 
 _P = ParamSpec("_P")
 _Q = ParamSpec("_Q")

@@ -16,7 +16,7 @@ from jarp_eqx._options import option
 from jarp_eqx._partition._guard import Guard
 from jarp_eqx._partition._metadata import can_change, detach, fingerprint, is_trackable
 from jarp_eqx._partition._skeleton import Skeleton, anchors, getter, node_data
-from jarp_eqx._transforms._errors import refuse_tracer_text
+from jarp_eqx._transforms._tracer_text import refuse_tracer_text
 
 MAX_PROGRAMS = 2048
 

@@ -13,7 +13,13 @@ from jarp_eqx._partition._metadata import detach, fingerprint, same
 from jarp_eqx._partition._skeleton import anchors
 from jarp_eqx._paths._parts import Part, parts
 from jarp_eqx._text import short
-from jarp_eqx._transforms._errors import Call, by_name, name_of, shown_path, underlying
+from jarp_eqx._transforms._signatures import (
+    Call,
+    by_name,
+    name_of,
+    shown_path,
+    underlying,
+)
 from jarp_eqx.tree._describe import diff
 
 _logger = logging.getLogger("jarp_eqx")

@@ -17,8 +17,9 @@ from jaxtyping import PyTree
 from jarp_eqx._partition._arrays import abstract
 from jarp_eqx._partition._metadata import fingerprint, is_hashable, same
 from jarp_eqx._partition._skeleton import split
-from jarp_eqx._transforms._errors import posing_as, positional_names
 from jarp_eqx._transforms._program import Program, find_program, own_copies
+from jarp_eqx._transforms._signatures import positional_names
+from jarp_eqx._transforms._tracing import posing_as
 from jarp_eqx.lax._callback import Callback, Returned, Role, mismatch, trace_callback
 from jarp_eqx.lax._operands import Operands, Packed
 

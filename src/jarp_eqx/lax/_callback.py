@@ -16,9 +16,10 @@ from jarp_eqx._partition._arrays import flatten, is_shaped
 from jarp_eqx._partition._skeleton import split, split_leaves
 from jarp_eqx._paths._diff import differences, differs_in_form, first_difference, match
 from jarp_eqx._text import described
-from jarp_eqx._transforms._errors import name_of, positional_names, trace_as
 from jarp_eqx._transforms._fallback import MetadataChanged
 from jarp_eqx._transforms._program import Result
+from jarp_eqx._transforms._signatures import name_of, positional_names
+from jarp_eqx._transforms._tracing import trace_as
 from jarp_eqx.lax._checks import Expect, require
 from jarp_eqx.lax._operands import (
     Operands,

@@ -14,7 +14,7 @@ from jarp_eqx._partition._metadata import is_hashable
 from jarp_eqx._partition._skeleton import partition
 from jarp_eqx._paths._parts import never, parts
 from jarp_eqx._text import described
-from jarp_eqx._transforms._errors import TRACER_TEXT, TracerInText
+from jarp_eqx._transforms._tracer_text import TRACER_TEXT, TracerInText
 from jarp_eqx.trace._contexts import Request, Tool, checkpoint_mode
 from jarp_eqx.trace._errors import out_of_reach
 from jarp_eqx.trace._host import HostCall, HostTool, Injector, injectors

@@ -15,7 +15,7 @@ from jarp_eqx._internals import jit_is_disabled
 from jarp_eqx._partition._skeleton import split
 from jarp_eqx._paths._parts import never, parts
 from jarp_eqx._text import short
-from jarp_eqx._transforms._errors import (
+from jarp_eqx._transforms._signatures import (
     by_name,
     by_position,
     keyword_slots,

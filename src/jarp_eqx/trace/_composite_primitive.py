@@ -14,8 +14,8 @@ from jaxtyping import Array, PyTree
 
 from jarp_eqx._partition._metadata import Box
 from jarp_eqx._partition._skeleton import split
-from jarp_eqx._transforms._errors import refuse_tracer_text
 from jarp_eqx._transforms._program import own_copies
+from jarp_eqx._transforms._tracer_text import refuse_tracer_text
 from jarp_eqx.trace._jax_internals import transforms_values
 
 

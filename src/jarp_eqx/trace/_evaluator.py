@@ -22,7 +22,7 @@ from jaxtyping import Array, PyTree
 
 from jarp_eqx._partition._arrays import abstract
 from jarp_eqx._partition._skeleton import Skeleton, partition
-from jarp_eqx._transforms._errors import refuse_tracer_text
+from jarp_eqx._transforms._tracer_text import refuse_tracer_text
 from jarp_eqx.trace._contexts import Mode, Params, Request, checkpoint_mode
 from jarp_eqx.trace._errors import in_batched_control_flow, listed, out_of_reach
 from jarp_eqx.trace._jax_internals import inner_programs, refused_by

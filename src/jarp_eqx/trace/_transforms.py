@@ -18,7 +18,7 @@ from jaxtyping import Array, ArrayLike, PyTree
 
 from jarp_eqx._partition._metadata import fingerprint
 from jarp_eqx._text import described, noting, short
-from jarp_eqx._transforms._errors import posing_as
+from jarp_eqx._transforms._tracing import posing_as
 from jarp_eqx.trace._checkpoint import require_hashable
 from jarp_eqx.trace._contexts import Request, Tool
 from jarp_eqx.trace._values import (
