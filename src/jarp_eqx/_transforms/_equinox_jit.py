@@ -42,6 +42,16 @@ class _NeedsEquinox(Exception):
     """The program calls the host, so the shortcut must not run it."""
 
 
+def _donated(
+    donate: str, first: tuple[int, ...], rest: tuple[int, ...]
+) -> tuple[int, ...]:
+    """Which arrays `donate` gives up, of the first argument and of the rest."""
+    donates_first, donates_rest = donate in ("all", "warn"), donate != "none"
+    if donates_first:
+        return first + rest
+    return rest if donates_rest else ()
+
+
 class EquinoxJit:
     """`eqx.filter_jit` of a call, as a function of the call's arrays and metadata."""
 
@@ -69,8 +79,7 @@ class EquinoxJit:
         self._jitted, self._regroup = jitted, regroup
         # Options count only on an outermost jit, and JAX refuses some on any other.
         inner: Any = eqx.filter_jit(trace) if others else jitted
-        first, rest = regroup(range(skeleton.num_arrays))
-        donated = first * (donate in ("all", "warn")) + rest * (donate != "none")
+        donated = _donated(donate, *regroup(range(skeleton.num_arrays)))
         flat = named(lambda *arrays: inner(*regroup(arrays)), name_of(fn))
         settings: dict[str, Any] = {"inline": INLINE, "donate_argnums": donated}
         self._shortcut: Any = jax.jit(flat, **settings | others)
