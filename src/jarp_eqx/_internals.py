@@ -22,9 +22,9 @@ from jax.extend.core import (
     Jaxpr,
     JaxprEqn,
     Primitive,
-    find_top_trace,
     jaxprs_in_params,
     primitives,
+    take_current_trace,
 )
 
 # Stack frames. Python 3.11 has no way to skip a package in a warning or a traceback.
@@ -131,7 +131,8 @@ EVALUATING, STAGING = "EvalTrace", "DynamicJaxprTrace"
 
 
 def current_trace() -> jax.core.Trace:
-    return find_top_trace(())
+    with take_current_trace() as trace:
+        return trace
 
 
 def is_our_trace(trace: jax.core.Trace) -> bool:
