@@ -134,7 +134,7 @@ def test_the_default_mask_is_python_bools_at_inexact_arrays():
 
 def test_patterns_and_exclusions():
     assert true_paths(mask(NET, "**.ga*")) == ["blocks.0.gain", "blocks.1.gain"]
-    chosen = mask(NET, ["blocks.1", "head"], exclude="**.bias")
+    chosen = mask(NET, select=["blocks.1", "head"], exclude="**.bias")
     assert true_paths(chosen) == [
         "blocks.1.attn.weight",
         "blocks.1.gain",

@@ -72,7 +72,7 @@ def _as_users_read_it(part: Part, parent: Part) -> object:
     return part.value
 
 
-def mask(tree: _T, select: Selection = "**", /, *, exclude: Selection = ()) -> _T:
+def mask(tree: _T, /, select: Selection = "**", *, exclude: Selection = ()) -> _T:
     """Give the same tree with `True` at the arrays to train, and `False` elsewhere.
 
     It is for weight decay, as in `optax.adamw(..., mask=)`, and for `equinox.filter`
