@@ -258,7 +258,7 @@ def test_an_option_sets_the_bounds_that_a_function_must_keep():
         ({"a": lambda m: m["w"]}, "That is the tie of 'a'"),
         ({"a": "a"}, "'a' reaches no array but its own source"),
         ({"rate": "a"}, "'rate' reaches no array"),
-        ({"v[1]": "a"}, "Only select= and exclude= take an entry"),
+        ({"v[1]": "a"}, "Only select= and exclude= take entries"),
         ({"a": 1.0}, "tie 'a' to one path, or to a function"),
         ({"a": "*"}, "tie 'a' to one path"),
     ],

@@ -249,6 +249,86 @@ def test_exclude_and_entry_names(options, names):
     assert_same(structure.unravel(flat), mesh)
 
 
+@st.composite
+def entries(draw):
+    """The text of an index for an array of the shape (4, 3, 2)."""
+    ends = st.sampled_from(["", "0", "1", "2", "-1", "9"])
+    steps = st.sampled_from(["", ":", ":2", ":-1"])
+    slices = st.builds("{}:{}{}".format, ends, ends, steps)
+    indices = st.lists(st.sampled_from(["0", "-2"]) | slices, min_size=1, max_size=3)
+    return f"[{draw(st.sampled_from([',', ', '])).join(draw(indices))}]"
+
+
+@given(st.dictionaries(entries(), st.booleans(), min_size=1, max_size=3))
+def test_slices_choose_what_numpy_chooses(rules):
+    x, expected = np.arange(24, dtype="f4").reshape(4, 3, 2), np.ones((4, 3, 2), bool)
+    tree = {"x": jnp.asarray(x), "y": np.float32(-1)}
+    select = {"**": True} | {f"x{text}": wanted for text, wanted in rules.items()}
+    indices = [eval(f"np.s_{text}") for text in rules]
+    if not all(x[index].size for index in indices):
+        with pytest.raises(ValueError, match=r"the shape of x is \(4, 3, 2\)"):
+            jarp.parameters(tree, select=select)
+        return
+    for index, wanted in zip(indices, rules.values(), strict=True):
+        expected[index] = wanted
+    params, build = jarp.parameters(tree, select=select)
+    assert np.ravel(params.get("x", [])).tolist() == x[expected].tolist()
+    negated = build(jax.tree.map(np.negative, params))["x"]
+    np.testing.assert_array_equal(negated, np.where(expected, -x, x))
+    _, by_mask = jarp.parameters(tree, select={"x": expected, "y": True})
+    assert jax.tree.structure(build) == jax.tree.structure(by_mask)
+
+
+class Stacked(eqx.Module):
+    linear: eqx.nn.Linear
+    drop: eqx.nn.Dropout
+    table: jax.Array = jarp.array(trainable=False)
+
+
+STACK = {
+    "blocks": eqx.filter_vmap(
+        lambda key: Stacked(eqx.nn.Linear(1, 1, key=key), eqx.nn.Dropout(), 0.0)
+    )(jax.random.split(jax.random.key(0), 3)),
+    "head": jnp.ones(1),
+}
+LAST = "blocks.linear.weight[2,0,0] blocks.linear.bias[2,0]"
+
+
+@pytest.mark.parametrize(
+    ("options", "names"),
+    [
+        ({"exclude": "blocks.**[:2]"}, f"{LAST} head[0]"),
+        ({"select": "blocks.**[-1]"}, LAST),
+        ({"select": {eqx.nn.Linear: "**[2:]"}}, LAST),
+        ({"select": {"blocks": True, "blocks.**[:-1]": False}}, LAST),
+        ({"select": "blocks.table.**[1:]"}, "blocks.table[1] blocks.table[2]"),
+        ({"select": "**.bias[::2]", "exclude": "**[0]"}, LAST.split()[1]),
+        ({"select": {"**.bias[1:]": np.array([[False], [True]])}}, LAST.split()[1]),
+    ],
+)
+def test_entries_of_every_array_below_a_node(options, names):
+    flat, structure = jarp.ravel(STACK, **options)
+    assert structure.names == names.split()
+    params, build = jarp.parameters(STACK, **options)
+    assert sorted(jarp.ravel(params)[0].tolist()) == sorted(flat.tolist())
+    assert_same(build(params), STACK)
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [
+        ("blocks[:2]", r"blocks is a Stacked.*blocks\.\*\*\[:2\]"),
+        ("blocks.**[3:]", r"weight\[3:\], but the shape of .* is \(3, 1, 1\)"),
+        ("**[:, 0]", r"head\[:, 0\], but the shape of head is \(1,\)"),
+        ("head[::0]", r"matches nothing.*x\[1:3, 0\]"),
+        ("blocks.drop.**[0]", "reaches no array"),
+    ],
+)
+def test_bad_slices(rule, message):
+    with pytest.raises(ValueError, match=message):
+        jarp.parameters(STACK, select=rule)
+
+
 def test_an_entry_name_reaches_a_fixed_field_and_yields_to_a_key():
     class Rod(jarp.Module):
         k: jax.Array = jarp.array(trainable=False)

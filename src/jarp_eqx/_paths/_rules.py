@@ -425,7 +425,10 @@ def matches_nothing(rule: Rule, all_parts: Sequence[Part], subject: str) -> Valu
         if nearest:
             advice = f"The nearest paths are {', '.join(map(repr, nearest))}."
         if pattern.endswith("]"):
-            advice += " Only select= and exclude= take an entry of an array."
+            advice += (
+                " Only select= and exclude= take entries of an array, as in x[0], "
+                "x[1:3, 0] or blocks.**[:2]."
+            )
     return ValueError(f"{subject}: {rule} matches nothing. {advice}")
 
 

@@ -1,10 +1,11 @@
 """`select=` and `exclude=`: which leaves, and which of their entries, are chosen.
 
-They take the rules of `_rules.py`, and three things more: an entry such as `"x[1,0]"`,
-a bool mask of entries, and a tree of bools.
+They take the rules of `_rules.py`, and three things more: entries such as `"x[1,0]"` or
+`"blocks.**[:2]"`, a bool mask of entries, and a tree of bools.
 """
 
 import dataclasses
+import math
 import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -22,7 +23,14 @@ from jarp_eqx._partition._arrays import (
     is_shaped,
     kind_rank,
 )
-from jarp_eqx._paths._parts import Part, StaticValue, children, shown, subtree
+from jarp_eqx._paths._parts import (
+    Part,
+    StaticValue,
+    child_path,
+    children,
+    shown,
+    subtree,
+)
 from jarp_eqx._paths._rules import (
     Match,
     Rule,
@@ -32,11 +40,12 @@ from jarp_eqx._paths._rules import (
     resolve,
     stands_for_array,
 )
-from jarp_eqx._text import described, entry_name, short
+from jarp_eqx._text import described, short
 
 # A rule, a list of rules, `{rule: bool or mask}`, or a tree of bools.
 Selection: TypeAlias = RuleLike | Iterable[RuleLike] | PyTree
-# All of a leaf, none of it, or the entries under a mask of its shape.
+# All of a leaf, none of it, or the entries under a mask. A mask is kept as small as
+# broadcasting allows, so that choosing rows costs nothing for each of their entries.
 Choice = bool | np.ndarray
 
 
@@ -74,11 +83,18 @@ def select_leaves(
     for index, unwanted in excluded.items():
         if index in chosen:
             chosen[index] = _simplified(chosen[index] & ~np.asarray(unwanted))
-    return _without_false(chosen), _without_false(excluded)
+    return _finished(all_parts, chosen), _finished(all_parts, excluded)
 
 
-def _without_false(choices: Mapping[int, Choice]) -> dict[int, Choice]:
-    return {i: choices[i] for i in sorted(choices) if choices[i] is not False}
+def _finished(
+    all_parts: Sequence[Part], choices: Mapping[int, Choice]
+) -> dict[int, Choice]:
+    """The choices that choose something, in order, each mask in its leaf's shape."""
+    return {
+        index: choice is True or np.broadcast_to(choice, all_parts[index].value.shape)
+        for index, choice in sorted(choices.items())
+        if choice is not False
+    }
 
 
 def choose(
@@ -106,13 +122,14 @@ def choose(
     for rule, match, value in spread(all_parts, selection, subject, read):
         entry, wanted = None, value
         if isinstance(value, _Entry):
-            entry, wanted = value.indices, value.wanted
+            entry, wanted = value, value.wanted
         mask, named = _as_mask(wanted, subject, match.path), all_parts[match.position]
-        if entry is not None and named.is_node:
+        if entry is not None and named.is_node and not entry.is_of_every_array:
             raise ValueError(
-                f"{subject} names {entry_name(named.path, entry)}, but "
-                f"{shown(named.path)} is a {type(named.value).__name__} and no array. "
-                "Its items go by dotted paths, as in layers.0."
+                f"{subject} names {named.path}{entry}, but {shown(named.path)} is a "
+                f"{type(named.value).__name__} and no array. Its items go by dotted "
+                "paths, as in layers.0. For these entries of every array below it, "
+                f"write {child_path(named.path, '**')}{entry}."
             )
         spares_fixed = for_training and bool(mask.any())
         if spares_fixed and rule is not None:
@@ -121,7 +138,9 @@ def choose(
         for index in leaves_below(all_parts, match, spares_fixed):
             leaf = all_parts[index]
             is_named = index == match.position and (rule is None or rule.is_exact)
-            if is_shaped(leaf.value) or not spares_fixed:
+            if entry is not None and entry.is_of_every_array:
+                is_taken = leaf.is_array and can_take(leaf.value)
+            elif is_shaped(leaf.value) or not spares_fixed:
                 is_taken = can_take(leaf.value)
             else:
                 is_taken = is_named and _is_named_number(rule, leaf, can_take)
@@ -245,13 +264,34 @@ def _outline(node: object, names: Iterable[object]) -> str:
 
 @dataclasses.dataclass
 class _Entry:
-    """The value of a rule such as `"k[1]"`, once that has become the rule `"k"`."""
+    """The value of a rule such as `"k[1, :2]"`, once that has become the rule `"k"`.
 
-    indices: tuple[int, ...]
+    Attributes:
+        text: What stands between the brackets.
+        wanted: The value that the user gave the rule.
+        is_of_every_array: Whether the brackets follow `**`.
+    """
+
+    text: str
     wanted: object
+    is_of_every_array: bool
+
+    @property
+    def indices(self) -> tuple[int | slice, ...]:
+        return tuple(map(_read_index, self.text.split(",")))
+
+    def __str__(self) -> str:
+        return f"[{self.text}]"
 
 
-_ENTRY_NAME = re.compile(r"(.*)\[(-?\d+(?:, ?-?\d+)*)\]")
+_INDEX = r"(?:-?\d+|(?:-?\d+)?:(?:-?\d+)?(?::(?:-?[1-9]\d*)?)?)"
+_ENTRY_NAME = re.compile(rf"(.*)\[({_INDEX}(?:, ?{_INDEX})*)\]")
+
+
+def _read_index(text: str) -> int | slice:
+    if ":" not in text:
+        return int(text)
+    return slice(*(int(end) if end.strip() else None for end in text.split(":")))
 
 
 def _read_selection(
@@ -267,7 +307,7 @@ def _read_selection(
             inner = _read_selection(rule.value, keys, subject) or []
             rules += [Rule((*rule.steps, *x.steps), x.value) for x in inner]
         elif name and name[0].rpartition(".")[2] not in keys:
-            entry = _Entry(tuple(map(int, name[2].split(","))), rule.value)
+            entry = _Entry(name[2], rule.value, name[1].rpartition(".")[2] == "**")
             rules.append(Rule((*outer, name[1]), entry))
         else:
             rules.append(rule)
@@ -300,24 +340,32 @@ def _broadcast(
     if not mask.ndim:
         return bool(mask)
     try:
-        return _simplified(np.broadcast_to(mask, shape))
+        np.broadcast_to(mask, shape)
     except ValueError:
         raise ValueError(
             f"{subject} has the mask {described(mask)} for {shown(leaf.path)}, which "
             f"does not broadcast to its shape {shape}."
         ) from None
+    return _simplified(mask) if math.prod(shape) else True
 
 
 def _with_entry(
-    before: Choice, entry: tuple[int, ...], wanted: np.ndarray, leaf: Part, subject: str
+    before: Choice, entry: _Entry, wanted: np.ndarray, leaf: Part, subject: str
 ) -> Choice:
-    shape = np.shape(leaf.value)
-    is_inside = all(-size <= i < size for i, size in zip(entry, shape, strict=False))
-    if len(entry) > len(shape) or not is_inside:
+    shape, indices = np.shape(leaf.value), entry.indices
+    if len(indices) > len(shape) or not all(map(_reaches_an_entry, indices, shape)):
         raise ValueError(
-            f"{subject} names {entry_name(leaf.path, entry)}, but the shape of "
-            f"{shown(leaf.path)} is {shape}. Entries count from 0."
+            f"{subject} names {leaf.path}{entry}, but the shape of {shown(leaf.path)} "
+            f"is {shape}. Entries count from 0."
         )
-    mask = np.array(np.broadcast_to(before, shape))
-    mask[entry] = _broadcast(wanted, shape[len(entry) :], leaf, subject)
+    if not wanted.ndim:  # the axes that are not indexed need not be written out
+        shape = shape[: len(indices)] + (1,) * (len(shape) - len(indices))
+    mask = before | np.zeros(shape, bool)
+    mask[indices] = _broadcast(wanted, mask[indices].shape, leaf, subject)
     return _simplified(mask)
+
+
+def _reaches_an_entry(index: int | slice, size: int) -> bool:
+    if isinstance(index, slice):
+        return bool(range(size)[index])
+    return -size <= index < size
