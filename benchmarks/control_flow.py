@@ -52,12 +52,15 @@ def carried_module():
     def tick(i, clock):
         return Clock(clock.t + clock.dt, clock.dt)
 
-    clock = Clock(0.0, 0.1)
-    contenders = {
-        "ours": lambda: jarp.fori_loop(0, 4, tick, clock),
-        "`jax.lax`": lambda: jax.lax.fori_loop(0, 4, tick, clock),
-    }
-    compare("`fori_loop` outside jit, a module of Python floats", contenders)
+    for kind, clock in [
+        ("Python floats", Clock(0.0, 0.1)),
+        ("an array and a Python float", Clock(jnp.zeros(()), 0.1)),
+    ]:
+        contenders = {
+            "ours": lambda clock=clock: jarp.fori_loop(0, 4, tick, clock),
+            "`jax.lax`": lambda clock=clock: jax.lax.fori_loop(0, 4, tick, clock),
+        }
+        compare(f"`fori_loop` outside jit, a module of {kind}", contenders)
 
 
 def large_carries():

@@ -1,4 +1,4 @@
-"""Whatever `jax.lax` accepts, each wrapper accepts with the same result."""
+"""A program with no Python number in a module gets what `jax.lax` gives."""
 
 import functools
 import inspect
@@ -128,7 +128,7 @@ SYMBOLIC = {
     "module": lambda m, y, n: m.cond(y[0] < 0, lambda: Sized(n), lambda: Sized(-n)).n,
     "first carry": lambda m, y, n: m.while_loop(lambda k: k > 1, lambda k: k - 1, n),
     "module carry": lambda m, y, n: (
-        m.while_loop(lambda s: s.n > 1, lambda s: Sized(s.n - 1), Sized(n)).n
+        m.fori_loop(0, 2, lambda i, s: Sized(s.n - 1), Sized(n)).n
     ),
     "later carry": lambda m, y, n: m.fori_loop(0, 2, lambda i, k: n, 0),
     "scan": lambda m, y, n: m.scan(lambda c, x: (c + x, n), 0.0, y),

@@ -267,40 +267,6 @@ def test_an_error_speaks_of_the_users_function(call, outer):
     assert [frame.name for frame in frames][-1] == "gate"
 
 
-class Search(eqx.Module):
-    steps: int = 0
-    done: bool = False
-
-
-def look(search):
-    return Search(search.steps + 1, search.steps >= 2)
-
-
-@pytest.mark.filterwarnings("ignore:Bitwise inversion")
-@pytest.mark.parametrize("outer", [keep, jax.jit])
-@pytest.mark.parametrize(
-    "program",
-    [
-        lambda m: m.while_loop(lambda s: ~s.done, look, Search()),
-        lambda m: m.fori_loop(0, 2, lambda i, s: Search(s.steps[None][0]), Search(3)),
-        lambda m: m.cond(True, *[lambda s: s.steps.astype("f4")] * 2, Search(3)),
-        lambda m: m.scan(lambda s, _: (look(s), s.steps.ravel()), Search(), length=2),
-    ],
-)
-def test_a_number_in_a_module_that_is_used_as_an_array(program, outer):
-    assert_same(outer(lambda: program(lax))(), program(jax.lax))
-
-
-def test_if_tracing_every_number_does_not_help_the_first_error_stands():
-    def check(search):
-        if search.steps < 0:
-            raise ValueError("negative steps")
-
-    with pytest.raises(ValueError, match="negative steps") as caught:
-        lax.cond(True, check, check, Search(-1))
-    assert caught.value.__context__ is None
-
-
 def test_threads_share_a_trace_that_is_still_being_compiled():
     def body(i, state):
         return state | {"x": state["x"] + 1}

@@ -1,16 +1,16 @@
-"""The law for Python numbers: `jax.lax`'s values and shapes, with no more traces."""
+"""The law: a loop gives what Python gives, with numbers outside modules as arrays."""
 
 import dataclasses
-from collections.abc import Callable
+import warnings
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from jaxtyping import Array, TypeCheckError
 from support import assert_same, compilations, counted
 
 import jarp_eqx as jarp
@@ -21,10 +21,6 @@ PRICES = [4, 5, 6]
 
 def keep(fn):
     return fn
-
-
-def as_arrays(tree):
-    return jax.tree.map(jnp.asarray, tree)
 
 
 class State(eqx.Module):
@@ -52,17 +48,6 @@ def test_a_carry_that_is_returned_as_output_is_stacked(wrap):
 def test_no_shape_depends_on_a_value(rate, wrap):
     step = wrap(lambda carry, _: (carry, eqx.nn.Dropout(rate)))
     assert lax.scan(step, eqx.nn.Dropout(0.5), length=2)[1].p.tolist() == [rate] * 2
-
-
-@pytest.mark.parametrize("tag", [None, "metadata"])
-def test_a_bool_in_a_module_is_negated_as_in_jax(tag, wrap):
-    def body(i, carry):
-        m, tag = carry
-        return change(m, x=jnp.where(~m.frozen, m.x + 1, m.x)), tag
-
-    result, _ = lax.fori_loop(0, 3, wrap(body), (State(0.0, frozen=True), tag))
-    assert result.x == 0
-    assert result.frozen is True
 
 
 @pytest.mark.parametrize("outer", [keep, jax.jit])
@@ -111,14 +96,6 @@ def test_a_new_callback_is_traced_anew_and_numpy_is_read_at_each_call(module):
             assert module.scan(step, 0.0, length=1)[0] == outside
 
 
-def test_one_trace_serves_every_float_and_every_bound():
-    body = counted(lambda i, state: advance(state))
-    for k in range(20):
-        result = lax.fori_loop(0, 1 + k % 2, body, State(float(k), dt=k / 2))
-        assert (result.x, result.dt) == (k + (1 + k % 2) * k / 2, k / 2)
-    assert len(body.calls) == 1
-
-
 def test_a_callback_is_traced_once_whatever_it_is_paired_with():
     branch = counted(advance)
     for other in (branch, keep, lambda state: state):
@@ -134,26 +111,14 @@ def test_a_callback_is_traced_once_whatever_it_is_paired_with():
         lambda f: lambda s: lax.cond(True, f, keep, s),
     ],
 )
-def test_nested_loops_trace_the_innermost_body_once(loop):
+def test_the_traces_of_nested_loops_do_not_multiply(loop):
     nested = innermost = counted(advance)
     for _ in range(9):
         nested = loop(nested)
     result = nested(State(1.0, dt=1.0))
-    assert (result.x, len(innermost.calls)) == (2, 1)
+    assert result.x == 2
+    assert len(innermost.calls) <= 10  # once, and once more for each level
     assert type(result.dt) is float
-
-
-@pytest.mark.parametrize(
-    "through", [jax.jit, jax.checkpoint, eqx.filter_jit, jarp.filter_jit]
-)
-def test_a_number_that_only_passes_through_a_jit_is_untouched(through):
-    result = lax.fori_loop(0, 2, lambda i, s: through(advance)(s), State(1.0, dt=0.5))
-    assert_same(result, State(jnp.float32(2), 0.5))
-
-
-def test_a_number_whose_dtype_changes_is_not_untouched():
-    result = lax.fori_loop(0, 2, lambda i, s: State(s.x.astype("f4")), State(1))
-    assert_same(result.x, jnp.float32(1))
 
 
 def test_branches_that_close_over_a_module_keep_its_numbers():
@@ -167,20 +132,6 @@ def test_an_integer_that_is_too_wide_to_trace_is_metadata():
     assert (result.x, result.n) == (1, 2**70)
 
 
-def test_where_tracing_fails_on_a_number_it_is_metadata_and_that_is_remembered():
-    @counted
-    def body(i, s):
-        return s if s.frozen else change(advance(s), n=s.n + 1)
-
-    for frozen, x, n in [(False, 2, 2), (True, 1, 0), (False, 2, 2)]:
-        result = lax.fori_loop(0, 2, body, State(1.0, 0.5, frozen=frozen))
-        assert (result.x, result.n, result.frozen) == (x, n, frozen)
-    traces = len(body.calls)
-    with compilations() as seen:
-        lax.fori_loop(0, 2, body, State(3.0, 0.5, n=7))
-    assert (len(body.calls), seen) == (traces, [])
-
-
 def test_metadata_that_depends_on_a_jax_setting_is_never_stale():
     def describe(x):
         return str(jnp.zeros(()).dtype)
@@ -189,31 +140,6 @@ def test_metadata_that_depends_on_a_jax_setting_is_never_stale():
         with jax.enable_x64(is_wide):
             result = lax.cond(True, describe, describe, np.float32(0))
         assert result == ("float64" if is_wide else "float32")
-
-
-class Model(eqx.Module):
-    weight: jax.Array
-    gain: float = 0.5
-    activation: Callable = jnp.tanh
-
-
-@pytest.mark.parametrize("optimiser", [optax.sgd(0.1), optax.adam(0.1)])
-@pytest.mark.parametrize("jit", [keep, eqx.filter_jit])
-def test_training_in_a_loop_moves_no_hyperparameter(optimiser, jit, wrap):
-    @jit
-    def step(carry):
-        model, state = carry
-        grads = eqx.filter_grad(lambda m: m.gain * m.activation(m.weight))(model)
-        updates, state = optimiser.update(grads, state)
-        return eqx.apply_updates(model, updates), state
-
-    model = Model(jnp.ones(()))
-    start = model, optimiser.init(eqx.filter(model, eqx.is_array))
-    with jax.numpy_dtype_promotion("standard"):
-        expected = step(step(start))
-        looped = lax.fori_loop(0, 2, wrap(lambda i, carry: step(carry)), start)
-        branched = lax.cond(True, wrap(lambda c: step(step(c))), keep, start)
-    assert_same([looped, branched], [expected] * 2, rtol=1e-6)
 
 
 def test_disable_jit_runs_in_python_unless_the_predicate_is_traced():
@@ -228,63 +154,275 @@ def test_disable_jit_runs_in_python_unless_the_predicate_is_traced():
         assert jax.vmap(halve)(jnp.arange(3.0)).tolist() == [0, 1, 3]
 
 
-EDITS = [
-    advance,
-    lambda s: change(s, x=s.dt, dt=s.x),
-    lambda s: change(s, dt=0.5),
-    lambda s: change(s, dt=s.dt * 1),
-    lambda s: change(s, n=s.n + 1),
-    lambda s: change(s, n=0),
-    lambda s: change(s, frozen=~jnp.asarray(s.frozen)),
-    lambda s: change(s, x=jnp.where(s.frozen, s.x, -s.x)),
-    lambda s: change(s, x=s.x * jnp.float32(2)),
-    jax.jit(advance),
-]
-LOOPS = [
-    lambda m, f, s: m.fori_loop(0, 3, f["body"], s),
-    lambda m, f, s: m.while_loop(f["holds"], f["count"], (0, s)),
-    lambda m, f, s: m.scan(f["step"], s, length=2),
-    lambda m, f, s: m.cond(s.frozen, f["branch"], keep, s),
-    lambda m, f, s: m.switch(s.n, [keep, f["branch"], advance], s),
-]
-floats = st.sampled_from([0.5, 1.0, np.float32(0.5)])
-states = st.builds(State, floats, floats, st.integers(0, 2), st.booleans())
+class Python:
+    """The oracle: the same callbacks in plain Python."""
+
+    @staticmethod
+    def fori_loop(lower, upper, body, carry):
+        for i in range(lower, upper):
+            carry = body(jnp.asarray(i), carry)
+        return carry
+
+    @staticmethod
+    def while_loop(holds, body, carry):
+        while holds(carry):
+            carry = body(carry)
+        return carry
+
+    @staticmethod
+    def scan(step, carry, length):
+        outputs = []
+        for _ in range(length):
+            carry, output = step(carry, None)
+            outputs.append(output)
+        return carry, jax.tree.map(lambda *rows: jnp.array(rows), *outputs)
+
+    @staticmethod
+    def cond(pred, if_true, if_false, operand):
+        return if_true(operand) if pred else if_false(operand)
+
+    @staticmethod
+    def switch(index, branches, operand):
+        return branches[index](operand)
 
 
-@settings(max_examples=50)
-@given(
-    st.sampled_from(LOOPS),
-    st.lists(st.sampled_from(EDITS), max_size=3),
-    st.lists(states, min_size=2, max_size=2),
+class Model(eqx.Module):
+    weight: jax.Array
+    scale: float = 2.0  # no edit changes this one, or the next
+    double: bool = True
+    t: float = 0.0
+    before: float = 0.0
+    steps: int = 0
+    on: bool = False
+
+
+def descend(model):
+    grads = eqx.filter_grad(lambda m: m.scale * m.weight**2)(model)
+    update = jax.tree.map(lambda g: -g / 8, grads)
+    return eqx.apply_updates(model, update)
+
+
+# Each takes a module like `lax`, and a model.
+EDITS = {
+    "train": lambda m, s: descend(s),
+    "train if": lambda m, s: m.cond(s.weight > 0.5, descend, keep, s),
+    "is True": lambda m, s: change(s, weight=s.weight * (2 if s.double is True else 1)),
+    "type": lambda m, s: change(s, weight=s.weight + (type(s.scale) is float) * 1),
+    "tick": lambda m, s: change(s, t=s.t + s.scale),
+    "swap": lambda m, s: change(s, t=s.before, before=s.t),
+    "follow": lambda m, s: change(s, before=s.t),
+    "reset": lambda m, s: change(s, t=0.5, steps=0),
+    "count": lambda m, s: change(s, steps=s.steps + 1),
+    "count if": lambda m, s: m.cond(
+        s.weight > 1, lambda s: change(s, steps=s.steps + 1), keep, s
+    ),
+    "toggle": lambda m, s: change(s, on=s.on ^ True),
+    "if": lambda m, s: change(s, weight=-s.weight) if s.on else s,
+    "index": lambda m, s: change(s, weight=s.weight + PRICES[s.steps % 3]),
+    "use": lambda m, s: change(s, weight=s.weight + s.t),
+    "inner loop": lambda m, s: m.fori_loop(
+        0, 2, lambda i, s: change(s, t=s.t + 0.5), s
+    ),
+}
+# The carry is a model and a count.
+LOOPS = {
+    "fori_loop": lambda m, f, c: (m.fori_loop(0, 3, lambda i, c: f(c), c), ()),
+    "while_loop": lambda m, f, c: (m.while_loop(lambda c: c[1] < 3, f, c), ()),
+    "scan": lambda m, f, c: m.scan(lambda c, _: (f(c), c), c, length=3),
+    "cond": lambda m, f, c: (m.cond(c[0].double, f, keep, c), ()),
+    "switch": lambda m, f, c: (m.switch(c[0].steps, [f, keep, f], c), ()),
+}
+halves = st.sampled_from([0.0, 0.5, 2.0])
+models = st.builds(
+    Model,
+    st.sampled_from([np.float32(0.5), np.float32(2)]),
+    *(halves, st.booleans(), halves, halves, st.integers(0, 2), st.booleans()),
 )
-def test_values_shapes_and_traces_are_those_of_jax(loop, edits, starts):
-    def run(module):
-        @counted
-        def edit(state):
-            for one in edits:
-                state = one(state)
-            return state
-
-        callbacks = {
-            "body": lambda i, s: edit(s),
-            "holds": lambda carry: carry[0] < 2,
-            "count": lambda carry: (carry[0] + 1, edit(carry[1])),
-            "step": lambda s, _: (edit(s), (s, State(0.5))),
-            "branch": edit,
-        }
-        return [loop(module, callbacks, s) for s in starts], len(edit.calls)
-
-    (ours, our_traces), (theirs, their_traces) = run(lax), run(jax.lax)
-    assert_same(as_arrays(ours), as_arrays(theirs))
-    assert our_traces <= their_traces
 
 
-def test_keeping_the_old_value_of_a_float_is_not_taken_for_training():
-    def step(carry, _):
-        m, tag = carry
-        moved = change(m, x=jnp.where(~m.frozen, 9.0, m.x + 1), dt=m.x)
-        return (moved, tag), m.x
+@pytest.mark.parametrize("outer", [keep, jarp.filter_jit], ids=["eager", "filter_jit"])
+@pytest.mark.parametrize("in_python", [False, True], ids=["compiled", "python"])
+@settings(max_examples=25)
+@given(
+    loop=st.sampled_from(list(LOOPS)),
+    edits=st.lists(st.sampled_from(list(EDITS)), min_size=1, max_size=3),
+    start=models,
+)
+def test_the_law(outer, in_python, loop, edits, start):
+    def run(m, start):
+        def step(carry):
+            model, count = carry
+            for name in edits:
+                model = EDITS[name](m, model)
+            return model, [1, 2, 3][count] if in_python else count + 1
 
-    start = State(0.0, frozen=True)
-    (last, _), history = lax.scan(step, (start, "metadata"), length=3)
-    assert (last.x, last.dt, history.tolist()) == (3, 2, [0, 1, 2])
+        return LOOPS[loop](m, step, (start, 0))
+
+    # No loop can index a list by a count that depends on a weight that jit traces.
+    assume(outer is keep or not {"count if", "index"} <= set(edits))
+    expected = run(Python, start)
+    needs_python = in_python or {"if", "index"} & set(edits)
+    with jarp.options(fallback="silent" if needs_python else "raise"):
+        result = outer(run)(lax, start)
+    np.testing.assert_array_equal(values(result), values(expected))
+    (model, _), _ = result
+    assert_same((model.scale, model.double), (start.scale, start.double))
+
+
+def values(tree):
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+
+
+class Net(eqx.Module):
+    layer: object
+    scale: float = 2.0
+
+
+def loss(net):
+    x = jnp.ones(2)
+    return net.scale * jnp.sum(net.layer(x) if callable(net.layer) else net.layer) ** 2
+
+
+def train(net):
+    grads = eqx.filter_grad(loss)(net)
+    return eqx.apply_updates(net, jax.tree.map(lambda g: -0.1 * g, grads))
+
+
+def train_unless_nan(net):
+    new = train(net)
+    return lax.cond(jnp.isnan(loss(new)), lambda: net, lambda: new)
+
+
+@pytest.mark.parametrize(
+    ("has_mlp", "step"),
+    [(False, train), (True, train_unless_nan), (True, eqx.filter_jit(train))],
+    ids=["only arrays", "cond", "filter_jit"],
+)
+def test_training_in_a_loop_moves_no_hyperparameter(has_mlp, step, wrap):
+    mlp = eqx.nn.MLP(2, 1, 2, 1, key=jax.random.key(0))
+    start = Net(mlp if has_mlp else jnp.ones(2))
+    body = wrap(lambda i, net: step(net))
+    expected = train(train(start))
+    assert expected.scale == 2
+    for _ in range(2):
+        assert_same(lax.fori_loop(0, 2, body, start), expected, rtol=1e-5)
+
+
+def test_a_float_that_changes_beside_training_is_a_fixed_array():
+    class Annealed(jarp.Module):
+        weight: Array = jarp.array()
+        heat: Array = jarp.array(trainable=False)
+
+    def body(i, m):
+        grads = jarp.filter_grad(lambda m: -m.heat * m.weight)(m)
+        return jarp.replace(eqx.apply_updates(m, grads), heat=m.heat / 2)
+
+    result = lax.fori_loop(0, 2, body, Annealed(0.0, 2.0))
+    assert (result.weight, result.heat) == (-3, 0.5)
+
+
+def test_a_changed_number_is_traced_so_its_next_start_compiles_nothing():
+    body = counted(lambda i, s: s if s.frozen else advance(s))
+    assert_same(lax.fori_loop(0, 2, body, State(1.0, 0.5)), State(jnp.float32(2), 0.5))
+    with compilations() as seen:
+        assert lax.fori_loop(0, 2, body, State(1.0, 0.5)).x == 2
+        assert len(body.calls) == 2
+        assert lax.fori_loop(0, 2, body, State(3.0, 0.5)).x == 4
+    assert seen == []
+    frozen = State(1.0, 0.5, frozen=True)
+    assert_same(lax.fori_loop(0, 2, body, frozen), frozen)
+
+
+@pytest.mark.parametrize("dt", [0.1, 1e-300, float("inf")])
+def test_a_held_float_keeps_all_its_digits(dt, wrap):
+    state = State(jnp.ones(()), dt)
+    assert_same(lax.cond(True, wrap(keep), keep, state), state)
+    assert_same(lax.fori_loop(0, 2, wrap(lambda i, s: s), state), state)
+
+
+def test_a_number_that_keeps_compiling_a_loop_is_named(caplog):
+    def body(i, state):
+        return advance(state)
+
+    for k in range(10):
+        lax.fori_loop(0, 1, body, State(float(k), dt=k + 1.0))
+    (message,) = caplog.messages
+    assert "state.dt" in message
+    assert "array()" in message
+    assert "state.x" not in message
+
+
+@pytest.mark.parametrize(
+    ("program", "error"),
+    [
+        (lambda w, s: lax.while_loop(lambda s: ~s.frozen, w(keep), s), TypeCheckError),
+        (
+            lambda w, s: lax.cond(1, w(lambda s: s.n.ravel()), keep, s),
+            AttributeError,
+        ),
+        (lambda w, s: lax.fori_loop(0, 1, w(lambda i, s: s.n[None]), s), TypeError),
+    ],
+)
+def test_using_a_held_number_as_an_array_names_the_fix(program, error, wrap):
+    with (
+        warnings.catch_warnings(action="ignore", category=DeprecationWarning),
+        pytest.raises(error, match=r"(?s)\.n, .*\.frozen.*jarp\.array\(\)"),
+    ):
+        program(wrap, State(0.0))
+
+
+def test_marked_as_an_array_a_flag_is_negated_and_any_value_shares_a_trace():
+    class Search(jarp.Module):
+        steps: Array = jarp.array()
+        done: Array = jarp.array(default=False)
+
+    def holds(search):
+        return ~search.done
+
+    look = counted(lambda s: Search(s.steps + 1, s.steps >= 2))
+    assert [lax.while_loop(holds, look, Search(n)).steps for n in (0, 5)] == [3, 6]
+    assert len(look.calls) == 1
+
+
+def test_a_changed_number_that_must_not_be_an_array_names_the_fix():
+    class Counter(jarp.Module):
+        count: int = 0
+
+    with pytest.raises(TypeCheckError, match=r"(?s)changes c\.count.*jarp\.array"):
+        lax.fori_loop(0, 2, lambda i, c: Counter(c.count + 1), Counter())
+
+
+def test_an_error_of_the_body_is_left_alone():
+    def check(state):
+        raise ValueError(f"{state.n} steps")
+
+    with pytest.raises(ValueError, match=r"^0 steps") as caught:
+        lax.cond(True, check, check, State(0.0))
+    assert caught.value.__context__ is None
+    assert "array()" not in str(getattr(caught.value, "__notes__", ""))
+
+
+@pytest.mark.parametrize(
+    ("body", "start", "fix"),
+    [
+        (lambda i, total: total + PRICES[i], 0, r"jnp\.asarray\(items\)"),
+        (lambda i, total: total if i else -total, 0, r"jnp\.where"),
+        (lambda i, word: word + "!", "go", r"jarp\.array\(\)"),
+    ],
+)
+def test_the_warning_says_when_a_loop_is_unrolled(body, start, fix):
+    def loop():
+        return lax.fori_loop(0, 3, body, start)
+
+    loop.__code__ = loop.__code__.replace(co_name=fix)  # each site warns only once
+    with pytest.warns(jarp.FallbackWarning) as eager:
+        loop()
+    assert "unrolls" not in str(eager[0].message)
+    with pytest.warns(jarp.FallbackWarning, match=f"unrolls.*{fix}"):
+        jarp.filter_jit(loop)()
+
+
+def test_a_branch_in_python_is_not_said_to_be_unrolled():
+    with pytest.warns(jarp.FallbackWarning) as caught:
+        jarp.filter_jit(lambda: lax.cond(True, lambda: "a", lambda: "b"))()
+    assert "unrolls" not in str(caught[0].message)

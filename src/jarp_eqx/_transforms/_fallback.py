@@ -7,7 +7,7 @@ import threading
 import types
 import warnings
 import weakref
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from jarp_eqx._internals import hide_our_frames, user_frame
+from jarp_eqx._internals import hide_our_frames, is_staging, user_frame
 from jarp_eqx._options import option
 from jarp_eqx._partition._arrays import flatten, to_host_array
 from jarp_eqx._partition._metadata import detach
@@ -112,24 +112,23 @@ def cause_of(error: BaseException, earlier: BaseException | None = None) -> str 
     return str(error) if is_metadata else _missing_value(error, earlier)
 
 
-_warned: weakref.WeakKeyDictionary[types.CodeType, set[tuple[str, int]]] = (
+_warned: weakref.WeakKeyDictionary[types.CodeType, set[tuple[str, int, bool]]] = (
     weakref.WeakKeyDictionary()
 )
 _lock = threading.RLock()
 
 
-def _warn(name: str, cause: str) -> None:
+def _warn(message: str, is_unrolled: bool) -> None:
     frame, level = user_frame()
-    site = frame.f_code.co_filename, frame.f_lineno
+    site = frame.f_code.co_filename, frame.f_lineno, is_unrolled
     with _lock:
         sites = _warned.setdefault(frame.f_code, set())
         if site not in sites:
-            message = f"{name} ran in Python, since {cause}."
             warnings.warn(message, FallbackWarning, stacklevel=level)
             sites.add(site)
 
 
-def _add_note(error: BaseException, note: str) -> None:
+def add_note(error: BaseException, note: str) -> None:
     if note not in getattr(error, "__notes__", ()):
         error.add_note(note)
 
@@ -139,12 +138,10 @@ def _final_error(name: str, from_jax: Exception, from_python: Exception) -> Exce
     is_symbolic = isinstance(from_python, jax.errors.InconclusiveDimensionOperation)
     if not is_symbolic and _missing_value(from_python, earlier) is None:
         if re.search(r"unhashable type: '.*ArrayImpl'", str(from_python)):
-            _add_note(
-                from_python, "To use an array as a key, write int(x) or x.item()."
-            )
+            add_note(from_python, "To use an array as a key, write int(x) or x.item().")
         return from_python
     error = from_jax if _missing_value(from_jax, earlier) else from_python
-    _add_note(
+    add_note(
         error,
         f"{name} cannot be traced, since {cause_of(from_jax, earlier)}. Falling back "
         "to Python cannot help, because an outer jit, vmap or other transform traces "
@@ -160,11 +157,11 @@ class Failure:
 
     Attributes:
         cause: Why the call ran in Python, if it did.
-        held: The numbers in modules that a loop could not trace, by leaf position.
+        changed: The numbers in modules that a loop's body changes, by leaf position.
     """
 
     cause: str | None = None
-    held: Set[int] = frozenset()
+    changed: frozenset[int] = frozenset()
 
 
 def failure_of(program: Program, arrays: Sequence[object]) -> Failure:
@@ -183,6 +180,8 @@ def with_fallback(
     arrays: Sequence[object],
     in_jax: Callable[[], _T],
     in_python: Callable[[str], _T],
+    *,
+    is_loop: bool = False,
 ) -> _T:
     """Return `in_jax()`, or `in_python(cause)` if tracing lacks a concrete value.
 
@@ -197,7 +196,8 @@ def with_fallback(
             except Exception as error:  # JAX may succeed now, as with other bounds
                 from_python, failure_of(program, arrays).cause = error, None
             else:
-                return _report(fn, cause, result)
+                _report(fn, cause, is_loop)
+                return result
         earlier = sys.exception()
         try:
             return in_jax()
@@ -206,7 +206,7 @@ def with_fallback(
                 raise
             if forbids_fallback():
                 note = f"{name_of(fn)} did not run in Python: fallback='raise'."
-                _add_note(error, note)
+                add_note(error, note)
                 raise
             from_jax = error
         if from_python is None:
@@ -216,7 +216,8 @@ def with_fallback(
                 from_python = error
             else:
                 failure_of(program, arrays).cause = cause
-                return _report(fn, cause, result)
+                _report(fn, cause, is_loop)
+                return result
         raise _final_error(name_of(fn), from_jax, from_python)
     except Exception as error:
         hide_our_frames(error)
@@ -231,10 +232,24 @@ def _checked(result: _T) -> _T:
     return result
 
 
-def _report(fn: Callable[..., Any], cause: str, result: _T) -> _T:
-    if option("fallback") == "warn":
-        _warn(name_of(fn), cause)
-    return result
+def _report(fn: Callable[..., Any], cause: str, is_loop: bool) -> None:
+    if option("fallback") != "warn":
+        return
+    message = f"{name_of(fn)} ran in Python, since {cause}."
+    if is_unrolled := is_loop and is_staging():
+        message += (
+            " Under jit that unrolls the loop, so each step adds to the time that "
+            f"compiling takes. The usual fix is to {_usual_fix(cause)}."
+        )
+    _warn(message, is_unrolled)
+
+
+def _usual_fix(cause: str) -> str:
+    if cause.startswith("metadata"):
+        return "hold what changes in an array, as a jarp.array() field does"
+    if cause.startswith(_JAX_ERRORS[jax.errors.TracerBoolConversionError]):
+        return "write jnp.where or jarp.lax.cond in place of `if`"
+    return "compute with JAX arrays, as in jnp.asarray(items)[i] for items[i]"
 
 
 def as_jax_leaf(leaf: object) -> object:

@@ -101,25 +101,32 @@ class _History:
 last_traces: weakref.WeakKeyDictionary[object, _History] = weakref.WeakKeyDictionary()
 
 
-def note_trace(call: Call) -> None:
-    history, name = _History(), name_of(call[0])
+def _history_of(call: Call) -> _History:
     with contextlib.suppress(TypeError):  # not every callable has weak references
-        history = last_traces.setdefault(underlying(call[0]), history)
+        return last_traces.setdefault(underlying(call[0]), _History())
+    return _History()
+
+
+def note_trace(call: Call) -> None:
+    history, name = _history_of(call), name_of(call[0])
     before, history.last = history.last, outline(call)
     if before is not None and option("explain_retrace"):
         lines = changes(before, history.last) or [_NO_DIFFERENCE]
         if len(lines) > _MAX_LINES:
             lines[_MAX_LINES:] = [f"and {len(lines) - _MAX_LINES} more"]
         _logger.warning("Tracing %s again:\n  %s", name, "\n  ".join(lines))
-    if not history.has_warned:
-        _watch_numbers(name, history, history.last)
+    watch_numbers(call, history.last)
 
 
 def _is_number(value: object) -> bool:
     return isinstance(value, int | float | complex) and not isinstance(value, bool)
 
 
-def _watch_numbers(name: str, history: _History, now: Outline) -> None:
+def watch_numbers(call: Call, now: Outline) -> None:
+    """Count a trace with the outline `now`, and warn of a number that causes many."""
+    history, name = _history_of(call), name_of(call[0])
+    if history.has_warned:
+        return
     numbers = {path: value for path, value in now.items() if _is_number(value)}
     form = hash(fingerprint({**now, **dict.fromkeys(numbers)}))
     if len(history.numbers) > _MAX_FORMS:

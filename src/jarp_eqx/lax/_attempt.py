@@ -11,13 +11,14 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.core
 from jaxtyping import PyTree
 
+from jarp_eqx._internals import is_staging
 from jarp_eqx._partition._arrays import abstract
-from jarp_eqx._partition._metadata import fingerprint, is_hashable, same
+from jarp_eqx._partition._metadata import is_hashable, same
 from jarp_eqx._partition._skeleton import split
 from jarp_eqx._transforms._program import Program, find_program, own_copies
+from jarp_eqx._transforms._retrace import outline, watch_numbers
 from jarp_eqx._transforms._signatures import positional_names
 from jarp_eqx._transforms._tracing import posing_as
 from jarp_eqx.lax._callback import Callback, Returned, Role, mismatch, trace_callback
@@ -77,25 +78,23 @@ class Attempt:
     """One call of `jax.lax`, for one choice of the leaves to trace."""
 
     def __init__(self, callbacks: Sequence[Callback], operands: Operands) -> None:
-        self._callbacks, self._operands = callbacks, operands
+        self._callbacks, self.operands = callbacks, operands
         self._traced_now: dict[tuple[int, Role], Returned] = {}
-        kind = _Plan, *operands.numbers
-        self.program = _program_for(callbacks, operands, kind, self._plan)
+        self.program = _program_for(callbacks, operands, _Plan, self._plan)
         plan: _Plan = self.program.compiled
         self._stand_ins, self._paths = plan
 
     def _plan(self) -> _Plan:
-        operands = self._operands
-        kind = _StandIn, *operands.protected_floats()
+        operands = self.operands
 
         def stand_in(callback: Callback) -> _StandIn:
             build = lambda: _StandIn(callback, operands)  # noqa: E731
-            return _program_for([callback], operands, kind, build).compiled
+            return _program_for([callback], operands, _StandIn, build).compiled
 
         return _Plan(list(map(stand_in, self._callbacks)), operands.paths())
 
     def run(self, in_jax: InJax) -> PyTree:
-        leaves = iter(own_copies(self._operands.traced))
+        leaves = iter(own_copies(self.operands.traced))
         packed = [Packed([*itertools.islice(leaves, len(p))], p) for p in self._paths]
         functions = [stand_in.function for stand_in in self._stand_ins]
         token = _running.set(self)
@@ -109,14 +108,17 @@ class Attempt:
             returned = self._returned()
             if self._traced_now:
                 self._renew_ambiguous()
-        for index, value in self._untouched(returned).items():
-            arrays[index] = value
-        return returned[0].result.fill(arrays, self._operands.skeleton.metadata)
+        for index, number in returned[0].numbers.items():
+            if all(same(number, other.numbers.get(index)) for other in returned[1:]):
+                arrays[index] = number  # the branches agree, so it stays metadata
+        if self._traced_now and self.operands.held and not is_staging():
+            self._watch_numbers()
+        return returned[0].result.fill(arrays, self.operands.skeleton.metadata)
 
     def trace(self, key: tuple[int, Role], args: Sequence[Any]) -> PyTree:
         position = [stand_in.key for stand_in in self._stand_ins].index(key)
         stand_in, callback = self._stand_ins[position], self._callbacks[position]
-        result, returned = trace_callback(callback, self._operands, args)
+        result, returned = trace_callback(callback, self.operands, args)
         # Stored at once, since another thread may get this trace from JAX's cache. If
         # a loop is traced twice for its weak dtypes, the second trace counts.
         if stand_in.returned in (None, self._traced_now.get(key)):
@@ -141,27 +143,18 @@ class Attempt:
         for callback, stand_in in zip(self._callbacks, self._stand_ins, strict=True):
             old, new = stand_in.returned, self._traced_now.get(stand_in.key)
             if old and new and not _agree(old, new):
-                stand_in.renew(callback, self._operands)
+                stand_in.renew(callback, self.operands)
 
-    def _untouched(self, returned: Sequence[Returned]) -> dict[int, object]:
-        """The numbers that every callback handed back, by their index in the output."""
-        operands, first = self._operands, returned[0]
-        numbers = operands.traced_numbers() if operands.numbers else {}
-        untouched: dict[int, object] = {}
-        for index, source in first.forwarded.items():
-            value = operands.traced[source]
-            # A tracer may stand for a number of an enclosing loop.
-            if (source in numbers or isinstance(value, jax.core.Tracer)) and all(
-                other.forwarded.get(index) == source for other in returned
-            ):
-                untouched[index] = value
-        if self._callbacks[0].role is Role.BRANCH:
-            # A held number is metadata, for which an equal value is the same value.
-            identify = fingerprint if operands.held else id
-            for index, value in first.constants.items():
-                if len({identify(r.constants.get(index)) for r in returned}) == 1:
-                    untouched[index] = value
-        return untouched
+    def _watch_numbers(self) -> None:
+        """Warn if a held number keeps making an eager call compile again."""
+        operands, index = self.operands, [None] * self.operands.has_index
+        types = [abstract(jax.typeof(leaf)) for leaf in operands.traced]
+
+        def watch(trees: tuple[PyTree, ...]) -> None:
+            call = self._callbacks[0].fn, (*index, *trees), {}
+            watch_numbers(call, outline(call))
+
+        operands.skeleton.inspect(types, watch)
 
     def _compare_branches(self, returned: Sequence[Returned]) -> None:
         """Say how two branches differ, if that is why JAX refused them."""
@@ -170,7 +163,7 @@ class Attempt:
             return
 
         def look_at(one: Returned, look: Callable[[PyTree], TypeError]) -> TypeError:
-            skeleton = one.result.skeleton(self._operands.skeleton.metadata)
+            skeleton = one.result.skeleton(self.operands.skeleton.metadata)
             return skeleton.inspect(list(map(abstract, one.avals)), look)
 
         raise look_at(
@@ -179,8 +172,7 @@ class Attempt:
 
 
 def _agree(a: Returned, b: Returned) -> bool:
-    has_same_numbers = a.forwarded == b.forwarded and same(a.constants, b.constants)
-    return a.form == b.form and has_same_numbers
+    return a.form == b.form and same(a.numbers, b.numbers)
 
 
 _running: contextvars.ContextVar[Attempt] = contextvars.ContextVar("jarp_eqx.lax")

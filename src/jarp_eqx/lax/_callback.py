@@ -1,6 +1,5 @@
 """One trace of a callback: what it is given, and what is made of its result."""
 
-import contextlib
 import dataclasses
 import enum
 from collections.abc import Callable, Hashable, Sequence, Set
@@ -9,7 +8,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.core
-from jax.extend.core import Jaxpr, jaxprs_in_params, primitives
 from jaxtyping import Array, PyTree
 
 from jarp_eqx._partition._arrays import flatten, is_shaped
@@ -18,15 +16,14 @@ from jarp_eqx._paths._diff import differences, differs_in_form, first_difference
 from jarp_eqx._text import described
 from jarp_eqx._transforms._fallback import MetadataChanged
 from jarp_eqx._transforms._program import Result
-from jarp_eqx._transforms._signatures import name_of, positional_names
+from jarp_eqx._transforms._signatures import positional_names
 from jarp_eqx._transforms._tracing import trace_as
 from jarp_eqx.lax._checks import Expect, require
 from jarp_eqx.lax._operands import (
     Operands,
     Packed,
-    is_number,
     is_traceable,
-    owners,
+    module_numbers,
     paths_of,
 )
 
@@ -47,9 +44,9 @@ class Callback(NamedTuple):
 
 
 class NumbersChanged(Exception):
-    """The body changes these held numbers, so they have to be traced after all."""
+    """The body changes these held numbers, so they have to be traced."""
 
-    def __init__(self, positions: Set[int]) -> None:
+    def __init__(self, positions: frozenset[int]) -> None:
         self.positions = positions
 
 
@@ -63,18 +60,14 @@ class Returned:
         form: Equal for trees with the same structure and metadata.
         paths: The path of each traced output.
         avals: The type of each traced output.
-        in_module: The traced outputs that lie in a module, by index, with its class.
-        constants: Those of them that are Python numbers.
-        forwarded: Those of them that are an untouched operand, with its index.
+        numbers: The Python numbers in a branch's modules, by index among those outputs.
     """
 
     result: Result
     form: Hashable
     paths: tuple[str, ...]
     avals: list[jax.core.AbstractValue]
-    in_module: dict[int, type]
-    constants: dict[int, object]
-    forwarded: dict[int, int] = dataclasses.field(default_factory=dict)
+    numbers: dict[int, object]
 
 
 def trace_callback(
@@ -100,22 +93,12 @@ def trace_callback(
         paths += [name + path for path in node.paths]
     inlined, traced = trace_as(fn, run, paths, (*index, *tracers))
     returned: Returned = traced.out_info[1]
-    sources = _forwarded_inputs(traced.jaxpr.jaxpr, len(tracers))
-    num_carry = len(packed[0].leaves) if role in (Role.BODY, Role.STEP) else 0
-    for output in returned.in_module:
-        source = sources[output]
-        if source is not None and (role is Role.BRANCH or source == output < num_carry):
-            # If the body changes a weak dtype, JAX traces it again with the new one.
-            now = jax.typeof(tracers[source])
-            start = jax.typeof(operands.traced[source])
-            if (now.dtype, now.weak_type) == (start.dtype, start.weak_type):
-                returned.forwarded[output] = source
-    _refuse_trained_floats(callback, operands, index, tracers, returned)
     arrays, _ = inlined(*index, *tracers)
     if role is Role.BRANCH:
         return Packed(arrays, returned.paths, returned.form), returned
     if role in (Role.CONDITION, Role.ROW):
         return arrays[0] if role is Role.CONDITION else arrays, returned
+    num_carry = len(packed[0].leaves)
     carry = Packed(arrays[:num_carry], packed[0].paths)
     return carry if role is Role.BODY else (carry, arrays[num_carry:]), returned
 
@@ -133,15 +116,15 @@ def _split_result(
     is_traced += operands.traced_in_output(output)
     leaves, treedef = flatten(result)
     arrays, skeleton = split_leaves(leaves, treedef, is_traced)
-    classes = enumerate(compress(owners(treedef), is_traced))
-    in_module = {index: cls for index, cls in classes if cls}
+    is_branch = role is Role.BRANCH
+    in_modules = module_numbers(leaves, treedef) if is_branch else {}
+    positions = enumerate(compress(range(len(leaves)), is_traced))
     return arrays, Returned(
         Result(skeleton, operands.skeleton.metadata),
         form=skeleton.key(),
-        paths=paths_of(result, is_traced) if role is Role.BRANCH else (),
+        paths=paths_of(result, is_traced) if is_branch else (),
         avals=list(map(jax.typeof, arrays)),
-        in_module=in_module,
-        constants={i: arrays[i] for i in in_module if is_number(arrays[i])},
+        numbers={i: arrays[i] for i, position in positions if position in in_modules},
     )
 
 
@@ -161,7 +144,7 @@ def _check_carry(
         if not changed:
             return
         if all(i in held and is_traceable(leaves[i]) for i in changed):
-            raise NumbersChanged(set(changed))
+            raise NumbersChanged(frozenset(changed))
     raise mismatch(old, new, "iterations")
 
 
@@ -181,57 +164,3 @@ def mismatch(a: PyTree, b: PyTree, between: str) -> TypeError:
             changes.append(difference)
     detail = changes[0] if changes else first_difference(a, b)
     return MetadataChanged(f"metadata differs between {between} ({detail})")
-
-
-def _forwarded_inputs(jaxpr: Jaxpr, num_inputs: int) -> list[int | None]:
-    """For each output of a program, which of its last inputs it is, if it is one.
-
-    A value counts as untouched when it has only passed through `jit` or `checkpoint`.
-    """
-    inputs = jaxpr.invars[len(jaxpr.invars) - num_inputs :]
-    sources: dict[int, int | None] = {id(var): i for i, var in enumerate(inputs)}
-    for equation in jaxpr.eqns:
-        if equation.primitive in (primitives.jit_p, primitives.remat_p):
-            (inner,) = jaxprs_in_params(equation.params)
-            inner_sources = _forwarded_inputs(inner, len(equation.invars))
-            for var, i in zip(equation.outvars, inner_sources, strict=True):
-                if i is not None:
-                    sources[id(var)] = sources.get(id(equation.invars[i]))
-    return [sources.get(id(var)) for var in jaxpr.outvars]
-
-
-def _refuse_trained_floats(
-    callback: Callback,
-    operands: Operands,
-    index: Sequence[Array],
-    tracers: Sequence[Array],
-    returned: Returned,
-) -> None:
-    """Fail if a float in a module changed only because it was traced.
-
-    `filter_grad` takes a traced float for a weight, and a training step then moves it.
-    So call `fn` once more with the Python float, and see whether that comes back. The
-    error leads to another attempt, with the numbers in modules as metadata.
-    """
-    fn, role = callback
-    changed = {
-        i: operands.traced[i]
-        for i, cls in operands.protected_floats().items()
-        if i not in returned.forwarded.values() and cls in returned.in_module.values()
-    }
-    leaves: list[object] = []
-
-    def call_with_floats() -> None:
-        with contextlib.suppress(Exception):  # then `fn` needs them to be arrays
-            mixed = [changed.get(i, tracer) for i, tracer in enumerate(tracers)]
-            leaves.extend(flatten(fn(*index, *operands.fill(mixed)))[0])
-
-    if changed:
-        jax.eval_shape(call_with_floats)
-    if role in (Role.BODY, Role.STEP):
-        # The old value may well be kept elsewhere, so look only at its place in the
-        # carry. The carry comes first both in the operands and in the result.
-        in_place = enumerate(compress(leaves, operands.is_traced[: operands.sizes[0]]))
-        leaves = [leaf for i, leaf in in_place if leaf is operands.traced[i]]
-    if set(map(id, leaves)) & set(map(id, changed.values())):
-        raise TypeError(f"{name_of(fn)} takes a float in a module for a weight.")

@@ -1,13 +1,12 @@
-"""The three ways to run a call, in the order in which they are tried.
+"""Run a call through `jax.lax`, or in Python if tracing needs a concrete value.
 
-1. `jax.lax` traces every number, as it would by itself.
-2. If that fails, the numbers in modules are metadata, as under `filter_jit`.
-3. If tracing needs a concrete value, the callbacks run in Python.
+The numbers in modules are metadata, as under `filter_jit`. If a trace shows that a
+loop's body changes some, the body is traced again with those as arrays.
 """
 
+import re
 import sys
-import traceback
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,16 +15,15 @@ from jaxtyping import PyTree
 from jarp_eqx._internals import is_staging, jit_is_disabled
 from jarp_eqx._transforms._fallback import (
     NEEDS_SCALAR,
-    Failure,
-    MetadataChanged,
+    add_note,
     as_seen_by_jax,
     cause_of,
     failure_of,
     with_fallback,
 )
 from jarp_eqx.lax._attempt import Attempt, InJax
-from jarp_eqx.lax._callback import Callback, NumbersChanged
-from jarp_eqx.lax._operands import Operands, is_number
+from jarp_eqx.lax._callback import Callback, NumbersChanged, Role
+from jarp_eqx.lax._operands import Operands
 from jarp_eqx.lax._python import PythonCall
 
 InPython = Callable[[Sequence[Callable[..., Any]], PythonCall], PyTree]
@@ -55,47 +53,31 @@ def dispatch(
     operands = Operands(trees, has_xs, has_index)
     first = Attempt(callbacks, operands)
 
-    def failure() -> Failure:
-        return failure_of(first.program, operands.traced)
-
-    def held_before() -> Set[int]:
-        return failure().held if first.program.failures else frozenset()
-
-    def holding(held: Set[int]) -> PyTree:
-        while True:
-            try:
-                attempt = Attempt(callbacks, Operands(trees, has_xs, has_index, held))
-                result = attempt.run(in_jax)
-            except NumbersChanged as changed:
-                held = held - changed.positions
-            else:
-                failure().held = held
-                return result
-
     def traced() -> PyTree:
-        if held := held_before():
-            return holding(held)
-        try:
-            return first.run(in_jax)
-        except Exception as error:
-            if not operands.numbers or isinstance(error, MetadataChanged):
+        program, attempt = first.program, first
+        known = failure_of(program, operands.traced) if program.failures else None
+        changed = known.changed if known else frozenset()
+        while True:
+            if changed:
+                attempt = Attempt(callbacks, operands.tracing(changed))
+            try:
+                return attempt.run(in_jax)
+            except NumbersChanged as error:
+                changed |= error.positions
+                failure_of(program, operands.traced).changed = changed
+            except Exception as error:
+                _name_numbers(error, callbacks[0].fn, attempt.operands)
                 raise
-            # Raised outside this block, the next error is not chained to this one.
-            errors = [error]
-        try:
-            return holding(set(operands.numbers))
-        except Exception as error:
-            if _shows_numbers_were_the_cause(errors[0], error):
-                failure().held = set(operands.numbers)
-                raise
-        raise errors.pop()
 
     def python(cause: str = "") -> PyTree:
         # Under an outer jit, `i + 1` stays concrete only if `i` is a NumPy scalar.
-        uses_numpy = cause in NEEDS_SCALAR or is_staging()
-        call = PythonCall(operands, bool(held_before()), uses_numpy)
+        call = PythonCall(operands, uses_numpy=cause in NEEDS_SCALAR or is_staging())
         fns = as_seen_by_jax([callback.fn for callback in callbacks])
-        return call.finish(in_python(fns, call))
+        try:
+            return as_seen_by_jax(in_python(fns, call))
+        except Exception as error:
+            _name_numbers(error, callbacks[0].fn, operands)
+            raise
 
     if jit_is_disabled():
         earlier = sys.exception()
@@ -106,16 +88,31 @@ def dispatch(
                 raise
         with jax.disable_jit(False):  # `vmap`, say, traces the predicate
             return traced()
-    return with_fallback(wrapper, first.program, operands.traced, traced, python)
+    is_loop = callbacks[0].role is not Role.BRANCH
+    return with_fallback(
+        wrapper, first.program, operands.traced, traced, python, is_loop=is_loop
+    )
 
 
-def _shows_numbers_were_the_cause(first: Exception, second: Exception) -> bool:
-    """Whether holding the numbers got the callbacks past the first error."""
-    if isinstance(second, AttributeError) and is_number(second.obj):
-        return False  # as for `self.steps.astype(float)`, which needs an array
+# How an error shows the type of a Python number: `'int' object`, or `got -1 (int)`.
+_NUMBER_TYPE = re.compile(r"('| \()(bool|int|float|complex)[')]")
 
-    def place(error: Exception) -> tuple[object, ...]:
-        *_, (frame, line) = traceback.walk_tb(error.__traceback__)
-        return type(error), frame.f_code, line
 
-    return place(first) != place(second)
+def _name_numbers(error: Exception, fn: Callable[..., Any], operands: Operands) -> None:
+    """Say in an error which numbers in modules are arrays, and which are not."""
+    if operands.held and _NUMBER_TYPE.search(str(error)):
+        names = operands.names(fn, operands.held)
+        add_note(
+            error,
+            f"A Python number in a module is metadata, and no array: here {names}. To "
+            "use one as an array, as in ~flag or n.astype(float), mark its field "
+            "jarp.array().",
+        )
+    if operands.changed:
+        names = operands.names(fn, operands.changed)
+        add_note(
+            error,
+            f"The body changes {names}, so it gets an array there, and no Python "
+            "number. Mark the field jarp.array(), with trainable=False if the body "
+            "takes gradients.",
+        )

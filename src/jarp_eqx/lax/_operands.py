@@ -1,11 +1,12 @@
 """Which leaves `jax.lax` gets to trace.
 
-It gets all that it would trace by itself: arrays and Python numbers. The exceptions are
-numbers in modules, which stay metadata if they lie in `xs` or if they are `held`.
+It gets the arrays, and the Python numbers outside modules. A Python number in a module
+is *held*: it is metadata, unless a loop's body changes it.
 """
 
+import copy
 import dataclasses
-from collections.abc import Hashable, Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Set
 from itertools import compress, islice
 from typing import Any
 
@@ -16,6 +17,7 @@ from jaxtyping import Array, PyTree
 from jarp_eqx._partition._arrays import NUMBERS, PyTreeDef, flatten
 from jarp_eqx._partition._skeleton import TRACED_TYPES, roles_of, split_leaves
 from jarp_eqx._paths._parts import leaf_paths
+from jarp_eqx._transforms._signatures import call_leaves
 
 
 def is_number(leaf: Any) -> bool:
@@ -34,7 +36,7 @@ def is_traceable(leaf: object) -> bool:
     return is_number(leaf) or isinstance(leaf, TRACED_TYPES)
 
 
-def owners(treedef: PyTreeDef, outer: type | None = None) -> Iterator[type | None]:
+def _owners(treedef: PyTreeDef, outer: type | None = None) -> Iterator[type | None]:
     """For each leaf, the class of the innermost module that holds it, if one does."""
     node = treedef.node_data()
     if node is None:
@@ -42,13 +44,13 @@ def owners(treedef: PyTreeDef, outer: type | None = None) -> Iterator[type | Non
         return
     is_module = eqx.Module in node[0].__mro__  # far quicker than `issubclass` on an ABC
     for child in treedef.children():
-        yield from owners(child, node[0] if is_module else outer)
+        yield from _owners(child, node[0] if is_module else outer)
 
 
 def module_numbers(leaves: Sequence[object], treedef: PyTreeDef) -> dict[int, type]:
     """The position of each Python number in a module, with that module's class."""
     positions = [i for i, leaf in enumerate(leaves) if is_number(leaf)]
-    classes = list(owners(treedef)) if positions else []
+    classes = list(_owners(treedef)) if positions else []
     return {i: cls for i in positions if (cls := classes[i])}
 
 
@@ -83,41 +85,45 @@ class Operands:
     `has_index`, the callbacks take a loop's index before the trees.
 
     Attributes:
-        held: The positions of the module numbers that are to stay metadata.
-        numbers: The module numbers outside `xs`, as `module_numbers` gives them.
+        held: The positions of the numbers in modules that JAX does not get.
+        changed: The positions of those that it gets, since the body changes them.
         is_traced: For each leaf, whether JAX gets it.
         traced: The leaves that JAX gets.
         skeleton: All the rest.
     """
 
     def __init__(
-        self,
-        trees: tuple[PyTree, ...],
-        has_xs: bool,
-        has_index: bool,
-        held: Set[int] = frozenset(),
+        self, trees: tuple[PyTree, ...], has_xs: bool, has_index: bool
     ) -> None:
-        self.trees, self.held = trees, held
-        self.has_xs, self.has_index = has_xs, has_index
-        self.leaves, treedef = flatten(trees)
-        self.sizes = [child.num_leaves for child in treedef.children()]
-        self.numbers: dict[int, type] = {}
-        self._classes_in_xs: set[type] = set()
-        roles = roles_of(tuple(map(type, self.leaves)))
+        self.trees, self.has_xs, self.has_index = trees, has_xs, has_index
+        self._leaves, self._treedef = flatten(trees)
+        self.sizes = [child.num_leaves for child in self._treedef.children()]
+        self._numbers: dict[int, type] = {}
+        roles = roles_of(tuple(map(type, self._leaves)))
         self.is_traced = list(roles.is_array)
         if roles.has_metadata:
-            self._trace_numbers(treedef)
-        self.traced, self.skeleton = split_leaves(self.leaves, treedef, self.is_traced)
+            self._numbers = module_numbers(self._leaves, self._treedef)
+            self.is_traced = [
+                is_traceable(leaf) and position not in self._numbers
+                for position, leaf in enumerate(self._leaves)
+            ]
+        self._split(frozenset())
 
-    def _trace_numbers(self, treedef: PyTreeDef) -> None:
-        self.is_traced = list(map(is_traceable, self.leaves))
-        xs_start = len(self.leaves) - (self.sizes[-1] if self.has_xs else 0)
-        for position, cls in module_numbers(self.leaves, treedef).items():
-            self.is_traced[position] = position < xs_start and position not in self.held
-            if position < xs_start:
-                self.numbers[position] = cls
-            else:
-                self._classes_in_xs.add(cls)
+    def _split(self, changed: Set[int]) -> None:
+        self.held, self.changed = self._numbers.keys() - changed, changed
+        self.traced, self.skeleton = split_leaves(
+            self._leaves, self._treedef, self.is_traced
+        )
+
+    def tracing(self, changed: Set[int]) -> "Operands":
+        """The same trees, of which JAX also gets the numbers at these positions."""
+        other = copy.copy(self)
+        other.is_traced = [
+            is_traced or position in changed
+            for position, is_traced in enumerate(self.is_traced)
+        ]
+        other._split(changed)
+        return other
 
     def fill(self, traced: Sequence[object]) -> tuple[PyTree, ...]:
         """Copies of the trees, with these values for their traced leaves."""
@@ -129,22 +135,13 @@ class Operands:
         masks = [list(islice(flags, size)) for size in self.sizes]
         return list(map(paths_of, self.trees, masks))
 
-    def traced_numbers(self) -> dict[int, type]:
-        """Those of `numbers` that are traced, by their index in `traced`."""
-        positions = enumerate(compress(range(len(self.leaves)), self.is_traced))
-        return {i: self.numbers[p] for i, p in positions if p in self.numbers}
-
-    def protected_floats(self) -> dict[int, type]:
-        """The `traced_numbers` that a training step must not take for weights."""
-        if self.held or not self.jax_would_refuse:
-            return {}
-        numbers = self.traced_numbers().items()
-        return {i: cls for i, cls in numbers if isinstance(self.traced[i], float)}
-
-    @property
-    def jax_would_refuse(self) -> bool:
-        """Whether some leaf is metadata, so that `jax.lax` would refuse the call."""
-        return self.skeleton.roles.has_metadata
+    def names(self, fn: Callable[..., Any], positions: Set[int]) -> str:
+        """The paths of some leaves, from the names of a callback's parameters on."""
+        index = (None,) if self.has_index else ()
+        leaves = call_leaves((fn, (*index, *self.trees), {}))
+        paths = [path for path, _ in leaves][-len(self._leaves) :]
+        names = [paths[position] for position in sorted(positions)]
+        return ", ".join(names[:5]) + (" and others" if names[5:] else "")
 
     def traced_in_output(self, output: PyTree) -> list[bool]:
         """For each leaf of a callback's output, whether JAX gets it.
@@ -154,7 +151,9 @@ class Operands:
         """
         leaves, treedef = flatten(output)
         numbers = module_numbers(leaves, treedef)
+        xs_start = sum(self.sizes[:-1] if self.has_xs else self.sizes)
+        layers = {cls for i, cls in self._numbers.items() if i >= xs_start}
         return [
-            is_traceable(leaf) and numbers.get(i) not in self._classes_in_xs
+            is_traceable(leaf) and numbers.get(i) not in layers
             for i, leaf in enumerate(leaves)
         ]

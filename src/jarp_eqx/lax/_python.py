@@ -11,7 +11,6 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from jarp_eqx._partition._arrays import (
-    NUMBERS,
     flatten,
     is_python_number,
     rows_of,
@@ -26,7 +25,6 @@ from jarp_eqx.lax._operands import (
     is_number,
     is_traceable,
     module_numbers,
-    owners,
 )
 
 
@@ -34,40 +32,26 @@ class PythonCall:
     """Gives callbacks arrays wherever a trace would give them tracers.
 
     Python's own numbers would not do: `~(i == 1)` is never false for them. With
-    `uses_numpy`, a number becomes a NumPy scalar in place of a JAX array.
+    `uses_numpy`, a number becomes a NumPy scalar in place of a JAX array. A number in a
+    module is metadata, and stays as it is.
 
     Attributes:
         start: The operands, ready for the first callback.
     """
 
-    def __init__(
-        self, operands: Operands, numbers_are_metadata: bool, uses_numpy: bool
-    ) -> None:
+    def __init__(self, operands: Operands, uses_numpy: bool) -> None:
         self._operands, self._uses_numpy = operands, uses_numpy
-        # The types of number that stay Python numbers in a module. A training step
-        # would move a float that became an array, so floats are converted only if
-        # `jax.lax` accepts the operands, and so would convert them too.
-        self._metadata_types: tuple[type, ...] = ()
-        if numbers_are_metadata or operands.jax_would_refuse:
-            self._metadata_types = NUMBERS if numbers_are_metadata else (float,)
         count = len(operands.trees) - operands.has_xs
         carried, xs = operands.trees[:count], operands.trees[count:]
         self.start = *self.convert(carried), *as_seen_by_jax(xs)
-        # The list keeps the arrays alive, so that their ids stay theirs.
-        self._leaves = flatten(self.start)[0]
-        self._originals = {
-            id(self._leaves[i]): operands.leaves[i] for i in operands.numbers
-        }
 
     def convert(self, tree: PyTree) -> PyTree:
-        """Copy a tree, with arrays for its numbers."""
+        """Copy a tree, with arrays for its numbers outside modules."""
         leaves, treedef = flatten(tree)
         in_modules = module_numbers(leaves, treedef)
         return treedef.unflatten(
-            leaf
-            if i in in_modules and isinstance(leaf, self._metadata_types)
-            else self._convert_leaf(leaf)
-            for i, leaf in enumerate(leaves)
+            leaf if position in in_modules else self._convert_leaf(leaf)
+            for position, leaf in enumerate(leaves)
         )
 
     def _convert_leaf(self, leaf: Any) -> object:
@@ -77,13 +61,6 @@ class PythonCall:
             leaf = jax.typeof(leaf).dtype.type(leaf)
         is_kept = self._uses_numpy and isinstance(leaf, np.generic)
         return leaf if is_kept else as_jax_leaf(leaf)
-
-    def finish(self, result: PyTree) -> PyTree:
-        """Give each module its untouched numbers back."""
-        leaves, treedef = flatten(result)
-        pairs = zip(leaves, owners(treedef), strict=True)
-        restored = (self._originals.get(id(x), x) if cls else x for x, cls in pairs)
-        return treedef.unflatten(map(as_jax_leaf, restored))
 
     def scan(
         self,
