@@ -9,8 +9,8 @@ from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
 from jarp_eqx._partition._arrays import stack_arrays
-from jarp_eqx.lax._callback import Callback, Role
 from jarp_eqx.lax._checks import Expect, refuse, require
+from jarp_eqx.lax._compiled import Callback, Role
 from jarp_eqx.lax._dispatch import dispatch
 from jarp_eqx.lax._python import PythonCall
 

@@ -21,8 +21,7 @@ from jarp_eqx._transforms._fallback import (
     failure_of,
     with_fallback,
 )
-from jarp_eqx.lax._attempt import Attempt, InJax
-from jarp_eqx.lax._callback import Callback, NumbersChanged, Role
+from jarp_eqx.lax._compiled import Attempt, Callback, InJax, NumbersChanged, Role
 from jarp_eqx.lax._operands import Operands
 from jarp_eqx.lax._python import PythonCall
 

@@ -7,8 +7,8 @@ import jax
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from jarp_eqx.lax._callback import Callback, Role
 from jarp_eqx.lax._checks import Expect, require
+from jarp_eqx.lax._compiled import Callback, Role
 from jarp_eqx.lax._dispatch import dispatch
 from jarp_eqx.lax._operands import Packed
 from jarp_eqx.lax._python import PythonCall

@@ -19,7 +19,7 @@ from jarp_eqx._partition._arrays import (
 from jarp_eqx._partition._skeleton import split
 from jarp_eqx._paths._diff import first_difference, match
 from jarp_eqx._transforms._fallback import as_jax_leaf, as_seen_by_jax
-from jarp_eqx.lax._callback import unpair
+from jarp_eqx.lax._compiled import unpair
 from jarp_eqx.lax._operands import (
     Operands,
     is_number,
