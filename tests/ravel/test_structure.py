@@ -230,10 +230,62 @@ def test_unravel_with_a_dtype():
     assert_same(structure.unravel(1.5 * flat, jnp.float16), expected)
 
 
-def test_a_tree_is_never_taken_for_a_vector_nor_a_vector_for_a_tree():
+@pytest.mark.parametrize(
+    "tree",
+    [
+        MLP,
+        jnp.ones((2, 3)),
+        np.float32(1),
+        [jnp.ones(3)],
+        [[np.float32(1), np.float32(2)]],
+        (jnp.ones(()), jnp.ones(())),
+        {"w": np.ones(2, "f4"), "key": jax.random.key(0), "unit": "m"},
+    ],
+)
+@pytest.mark.parametrize("jit", [lambda f: f, jarp.filter_jit])
+def test_unravel_gives_a_matching_tree_back(tree, jit):
+    structure = jarp.ravel(tree)[1]
+    assert jit(lambda tree: structure.unravel(tree) is tree)(tree)
+
+
+def test_a_batch_of_trees_matches_and_what_can_be_read_as_vectors_is():
+    structure = jarp.ravel({"w": jnp.ones(2), "n": jnp.ones(())}, exclude="n")[1]
+    batch = structure.unravel(jnp.zeros((3, 2)))
+    assert structure.unravel(batch) is batch
+    row = jnp.ones((1, 3))
+    assert jarp.ravel(row)[1].unravel(row).shape == (1, 1, 3)
+    pair = jarp.ravel([jnp.ones(()), jnp.int32(1)])[1]
+    assert_same(pair.unravel([2.0, 3.0]), [jnp.float32(2), jnp.int32(3)])
+
+
+@pytest.mark.parametrize(
+    ("change", "where"),
+    [
+        ({"w": jnp.ones(3)}, r"w: shape"),
+        ({"w": None}, r"w: structure"),
+        ({"w": 1.0}, r"w was an array"),
+        ({"unit": "km"}, r"unit: metadata"),
+        ({"more": 1}, "more"),
+    ],
+)
+def test_unravel_says_where_a_tree_does_not_match(change, where):
+    tree = {"w": jnp.ones(2), "unit": "m"}
+    with pytest.raises((TypeError, ValueError), match=where):
+        jarp.ravel(tree)[1].unravel(tree | change)
+
+
+def test_unravel_refuses_a_tree_of_another_dtype_than_was_asked_for():
+    tree = {"w": jnp.ones(2)}
+    structure = jarp.ravel(tree)[1]
+    assert structure.unravel(tree, "float32") is tree
+    with pytest.raises(TypeError, match=r"w is float32.*structure\.ravel"):
+        structure.unravel(tree, "float16")
+
+
+def test_a_vector_is_never_taken_for_a_tree():
     flat, structure = jarp.ravel(MLP)
-    with pytest.raises(ValueError, match=r"For a tree, use structure\.ravel"):
-        structure.unravel(MLP)
+    with pytest.raises(ValueError, match="vector of 1 entries"):
+        jarp.ravel(jnp.ones(()))[1].unravel(jnp.ones(5))
     with pytest.raises(ValueError, match="use unravel"):
         structure.ravel(flat)
     assert jarp.ravel(jnp.ones(()))[1].ravel(jnp.ones(1)).shape == (1, 1)

@@ -250,12 +250,20 @@ class Layout:
             for shape, flag in zip(self.array_shapes, self.selected, strict=True)
         ]
 
-    def read(self, tree: PyTree) -> tuple[list[Any], Shape]:
-        """Check a tree, and give its selected leaves (or `None`s) and batch axes."""
-        skeleton = self.skeleton
-        found = match(skeleton, tree, eqx.is_array_like, allows_none=True)
+    def has_form_of(self, tree: PyTree) -> bool:
+        """Whether a tree has the recorded nodes and metadata, and all the arrays."""
+        found = match(self.skeleton, tree, eqx.is_array)
+        return found is not None and not found[1]
+
+    def read(self, tree: PyTree, is_strict: bool = False) -> tuple[list[Any], Shape]:
+        """Check a tree, and give its selected leaves and its batch axes.
+
+        Unless `is_strict`, a Python number or `None` may stand for an array.
+        """
+        skeleton, fits = self.skeleton, eqx.is_array if is_strict else eqx.is_array_like
+        found = match(skeleton, tree, fits, allows_none=not is_strict)
         if found is None or found[1]:
-            raise self._mismatch(tree, found)
+            raise self._mismatch(tree, found, is_strict)
         arrays, batch = list(compress(found[0], skeleton.roles.is_array)), None
         rows = zip(arrays, self.array_shapes, self.selected, strict=True)
         for index, (array, recorded, is_selected) in enumerate(rows):
@@ -272,12 +280,13 @@ class Layout:
         return list(compress(arrays, self.selected)), batch or ()
 
     def _mismatch(
-        self, tree: PyTree, found: tuple[list[Any], list[int]] | None
+        self, tree: PyTree, found: tuple[list[Any], list[int]] | None, is_strict: bool
     ) -> Exception:
         if found is None:
 
             def counts(difference: Difference) -> bool:
-                return differs_in_form(difference) and difference.right is not None
+                is_allowed = difference.right is None and not is_strict
+                return differs_in_form(difference) and not is_allowed
 
             detail = self.inspect(
                 lambda ours: str(first_difference(ours, tree, counts))

@@ -2,7 +2,7 @@
 
 import types
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar, cast
 
 import equinox as eqx
 import jax
@@ -145,6 +145,27 @@ class Structure(NoWeights, Generic[_T]):
             raise TypeError(f"Expected a vector of numbers, got {described(given)}.")
         return array
 
+    def _is_tree(self, given: Any) -> bool:
+        """Whether an argument of `unravel` is to be checked as a tree."""
+        layout = self._layout
+        if not jtu.is_tree_node(type(given)):
+            if not (self.is_leaf and eqx.is_array(given)):
+                return False
+            is_vectors = given.shape[-1:] == (self.size,)
+            return not is_vectors and given.shape == layout.array_shapes[0]
+        return not isinstance(given, list | tuple) or layout.has_form_of(given)
+
+    def _matching(self, tree: PyTree, dtype: np.dtype | None) -> _T:
+        """Return a tree that needs no rebuilding, or say where it does not match."""
+        leaves, _ = self._layout.read(tree, is_strict=True)
+        for index, leaf in enumerate(leaves):
+            if dtype is not None and leaf.dtype != dtype:
+                raise TypeError(
+                    f"{self._layout.path_of(index)} is {leaf.dtype}, and a tree comes "
+                    f"back as it is. To make it {dtype}, unravel structure.ravel(tree)."
+                )
+        return tree
+
     def _vector_to_map(self, given: Vector) -> jax.Array:
         """A vector in the dtype that the maps work in."""
         array = self._vector(given)
@@ -172,7 +193,7 @@ class Structure(NoWeights, Generic[_T]):
             pieces = [next(sources[flag]) for flag in layout.selected]
         return layout.skeleton.fill(pieces)
 
-    def unravel(self, flat: Vector, dtype: DTypeLike | None = None) -> _T:
+    def unravel(self, flat: Vector | _T, dtype: DTypeLike | None = None) -> _T:
         """Rebuild a tree from a vector, or a batched tree from a batch of vectors.
 
         The arrays that are left out of the vector get their recorded values, and no
@@ -180,7 +201,9 @@ class Structure(NoWeights, Generic[_T]):
         take `jax.jvp` of this method.
 
         Args:
-            flat: A JAX array, a NumPy array or a list of numbers.
+            flat: A JAX array, a NumPy array or a list of numbers. Whatever can be read
+                as vectors is. Anything else must be a tree that matches the recorded
+                one, or a batch of such trees, and comes back as it is.
             dtype: A dtype for all the selected leaves, in place of their own. An
                 integer leaf gets the nearest integer that it can hold.
 
@@ -189,8 +212,10 @@ class Structure(NoWeights, Generic[_T]):
             >>> structure.unravel(np.array([2.9, 4.0, 5.0]))
             {'w': Array([4., 5.], dtype=float32), 'n': Array(3, dtype=int32)}
         """
-        layout, vector = self._layout, self._vector(flat)
         override = None if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
+        if self._is_tree(flat):
+            return self._matching(flat, override)
+        layout, vector = self._layout, self._vector(cast(Vector, flat))
         pieces = cut_vector(vector, layout.plan, override)
         if layout.is_narrowed and override is None:
             require_narrow_leaves(vector, layout.recorded_plan, layout.path_of)
