@@ -191,7 +191,7 @@ class TestByKeyword:
 
     def test_check_init_sees_one_element_of_a_batch(self):
         class Vector(eqx.Module):
-            x: Array
+            x: Float[Array, " n"]
             name: str = jarp.static(default="v")
 
             def __check_init__(self):
@@ -203,6 +203,33 @@ class TestByKeyword:
         for obj in (batch, Vector(jnp.ones(2))):
             with pytest.raises(ValueError, match="invalid"):
                 jarp.replace(obj, name="")
+
+    @pytest.mark.parametrize("base", [jarp.Module, eqx.Module])
+    @pytest.mark.parametrize("hint", [Array, Float[Array, " n"], "not a type"])
+    def test_only_annotations_make_a_batch(self, base, hint):
+        class Ball(base):
+            x: hint
+
+            def __check_init__(self):
+                if jnp.sum(self.x**2) > 1:
+                    raise ValueError("too long")
+
+        with jarp.options(typecheck=hint != "not a type"):
+            drifted = jax.tree.map(lambda x: x + 0.5, Ball(jnp.full(4, 0.25)))
+            with pytest.raises(ValueError, match="too long"):
+                jarp.replace(drifted, x=jnp.full(4, 0.9))
+            assert jarp.replace(drifted, x=jnp.zeros(4)).x.sum() == 0
+
+    def test_a_batch_is_one_with_the_checks_off_too(self):
+        class Unit(jarp.Module):
+            x: Float[Array, " n"]
+
+            def __check_init__(self):
+                assert self.x.sum() == 1
+
+        batch = jarp.tree.stack([Unit(jnp.array([1.0, 0.0]))] * 2)
+        with jarp.options(typecheck=False):
+            assert jarp.replace(batch, x=jnp.eye(2)).x[1, 1] == 1
 
     def test_trees_of_other_leaves(self):
         mask = jax.tree.map(lambda _: True, models.layer())

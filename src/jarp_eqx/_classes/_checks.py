@@ -1,6 +1,5 @@
 """The checks of a module that is new, and of a copy that has changed fields."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -73,20 +72,17 @@ def _check_new_module(module: Any) -> None:
 def check_changed_module(
     module: eqx.Module, original: eqx.Module, changed: Collection[str]
 ) -> None:
-    """Check a copy of `original`, which may be a batch that `vmap` made."""
+    """Check a copy of `original`, which its annotations may show to be a batch."""
     _check_values(module, changed)
+    batch_shape = ()
     if _has_checked_annotations(module):
         batch_shape = _check_annotations(module, original, changed)
-        if batch_shape:
-            return _check_members(module, batch_shape)
-    try:
-        return _run_invariants(module)
-    except Exception:
-        # If the original passes only member by member, it is a batch too.
-        old_shape = _shape_that_passes(original)
-        if not old_shape:
-            raise
-    _check_members(module, _batch_shape(module, original, old_shape))
+    elif _invariants(type(module)):
+        batch_shape = _batch_shape(module, original, _unchecked_depths(original))
+    if batch_shape:
+        _check_members(module, batch_shape)
+    else:
+        _run_invariants(module)
 
 
 def _check_values(module: eqx.Module, names: Collection[str]) -> None:
@@ -150,6 +146,15 @@ def _batch_depth(module: eqx.Module, name: str) -> int | None:
     return next(fitting, None) if _mismatch(module, [name]) else 0
 
 
+def _unchecked_depths(module: eqx.Module) -> dict[str, int | None]:
+    """The `_batch_depth` of each field, where we do not enforce the annotations."""
+    names = [name for name in module_fields(type(module)) if _arrays(module, name)]
+    try:
+        return {name: _batch_depth(module, name) for name in names}
+    except Exception:  # a plain Equinox module may have any annotation at all
+        return {}
+
+
 def _check_annotations(
     module: eqx.Module, original: eqx.Module, changed: Collection[str]
 ) -> tuple[int, ...]:
@@ -166,11 +171,8 @@ def _check_annotations(
     if not _mismatch(module, names):
         return ()
     old = {name: _batch_depth(original, name) for name in names}
-    deepest = max(names, key=lambda name: old[name] or 0)
-    depth, batch_shape = old[deepest] or 0, ()
-    if depth:
-        old_shape = _arrays(original, deepest)[0].shape[:depth]
-        batch_shape = _batch_shape(module, original, old_shape)
+    batch_shape = _batch_shape(module, original, old)
+    depth = max(depth or 0 for depth in old.values())
     for name in changed:
         if old[name] is None or not _arrays(original, name):
             old[name] = depth
@@ -179,10 +181,17 @@ def _check_annotations(
 
 
 def _batch_shape(
-    module: eqx.Module, original: eqx.Module, old_shape: tuple[int, ...]
+    module: eqx.Module, original: eqx.Module, depths: Mapping[str, int | None]
 ) -> tuple[int, ...]:
-    """The leading axes of the fields that had those of the original batch."""
-    depth = len(old_shape)
+    """The leading axes of the fields that had those of the original batch.
+
+    `depths` has the `_batch_depth` of the original's fields.
+    """
+    if not any(depths.values()):
+        return ()
+    deepest = max(depths, key=lambda name: depths[name] or 0)
+    depth = depths[deepest] or 0
+    old_shape = _arrays(original, deepest)[0].shape[:depth]
     batched = [
         (name, array)
         for name in module_fields(type(module))
@@ -235,14 +244,3 @@ def _check_members(batch: eqx.Module, shape: tuple[int, ...]) -> None:
             _run_invariants(_member(batch, index, shape))
         if is_traced:  # without values to look at, the members are all alike
             return
-
-
-def _shape_that_passes(module: eqx.Module) -> tuple[int, ...] | None:
-    """The fewest leading axes that must go before a member passes its checks."""
-    shapes = [leaf.shape for leaf in jax.tree.leaves(module) if is_shaped(leaf)]
-    shape = min(shapes, key=len, default=())
-    for depth in range(len(shape) + 1):
-        with contextlib.suppress(Exception):
-            _run_invariants(_member(module, (0,) * depth, shape[:depth]))
-            return shape[:depth]
-    return None
