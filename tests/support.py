@@ -106,6 +106,18 @@ def primitives(fn, *args):
     return list(names(jax.make_jaxpr(fn)(*args).jaxpr))
 
 
+def answers(question, transform):
+    """What `question()` gives inside a function, each time `transform` runs it."""
+    seen = []
+
+    def f(x):
+        seen.append(question())
+        return x
+
+    transform(f)(jnp.ones(1))
+    return seen
+
+
 def run_python(code, check=True, **environment):
     """Run code in a new process that can import the tests' helper modules."""
     paths = os.pathsep.join(str(ROOT / folder) for folder in ("src", "tests"))

@@ -1,31 +1,13 @@
-"""Each detail of Python, JAX and Equinox that `_internals.py` relies on still holds.
-
-What the checkpoint primitive relies on is tested through the tools, in `trace/`.
-"""
+"""Each detail of Python, JAX and Equinox that `_internals.py` relies on still holds."""
 
 import dataclasses
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import pytest
+from support import answers
 
 from jarp_eqx import _internals
-from jarp_eqx.trace import _jax_internals
-
-X = jnp.ones(1)
-
-
-def answers(question, transform):
-    """What `question()` gives inside a function, each time `transform` runs it."""
-    seen = []
-
-    def f(x):
-        seen.append(question())
-        return x
-
-    transform(f)(X)
-    return seen
 
 
 def test_methods_that_dataclasses_wrote_are_told_from_written_ones():
@@ -57,33 +39,6 @@ def test_methods_that_dataclasses_wrote_are_told_from_written_ones():
 def test_the_kinds_of_trace(transform, is_tracing, is_staging):
     assert answers(_internals.is_tracing, transform) == [is_tracing]
     assert answers(_internals.is_staging, transform) == [is_staging]
-
-
-@pytest.mark.parametrize(
-    ("transform", "expected"),
-    [(lambda f: f, False), (jax.jit, False), (jax.vmap, True), (jax.jacrev, True)],
-)
-def test_which_traces_transform_values(transform, expected):
-    def question():
-        return _jax_internals.transforms_values(_internals.current_trace())
-
-    assert answers(question, transform) == [expected]
-
-
-def test_the_backward_pass_is_told_from_the_forward_one():
-    def as_both_rules(f):
-        custom = jax.custom_vjp(lambda x: x)
-        custom.defvjp(lambda x: (f(x), None), lambda _, cotangent: (f(cotangent),))
-        return jax.jacrev(custom)
-
-    assert answers(_jax_internals.is_in_backward_pass, as_both_rules) == [False, True]
-
-
-def test_an_equation_keeps_the_very_name_of_its_scope():
-    name = type("Name", (str,), {})("scope")
-    traced = jax.make_jaxpr(jax.named_scope(name)(lambda x: jax.lax.neg(x)))(0.0)
-    (kept,) = _jax_internals.scope_names(traced.eqns[0])
-    assert kept is name
 
 
 @pytest.mark.parametrize("value", [False, True])

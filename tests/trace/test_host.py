@@ -172,6 +172,21 @@ class TestABackwardPassThatRunsTheCheckpointAgain:
             f(self.ONE)
         assert f(self.ONE) == 4
 
+    @JITS
+    @pytest.mark.parametrize("through_vjp", [False, True])
+    def test_so_is_a_jitted_function_that_was_traced_before(
+        self, make, jit, through_vjp
+    ):
+        jitted = jax.jit(square)
+
+        def rule(x, g):
+            return jax.vjp(jitted, x)[1](g) if through_vjp else (g * jitted(x),)
+
+        with make():
+            jax.grad(jitted)(self.ONE), jitted(self.ONE)
+        with pytest.raises(RuntimeError, match=self.REFUSAL), make():
+            jit(jax.grad(self.with_backward_rule(rule)))(self.ONE)
+
     def test_one_that_uses_a_saved_value_is_not(self, make):
         custom = jax.custom_vjp(square)
         custom.defvjp(lambda x: (square(x), 4.0), lambda slope, g: (slope * g,))

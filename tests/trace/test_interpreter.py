@@ -79,10 +79,15 @@ class TestInjectInsideATrace:
             jax.jit(self.patched(f, [1.0]))(X)
 
     def test_a_backward_pass_that_runs_the_checkpoint_again_is_refused(self):
-        custom = jax.custom_vjp(square)
-        custom.defvjp(lambda x: (square(x), x), lambda x, g: jax.vjp(square, x)[1](g))
+        jitted = jax.jit(square)
+        custom = jax.custom_vjp(jnp.sin)
+        custom.defvjp(lambda x: (jnp.sin(x), x), lambda x, g: (g * jitted(x),))
+
+        def f(x):
+            return jitted(x) + jax.grad(custom)(x)
+
         with pytest.raises(RuntimeError, match="'h' runs in the backward pass"):
-            jax.jit(self.patched(jax.grad(custom), [5.0]))(1.0)
+            jax.jit(self.patched(f, [5.0]))(jnp.float32(1))
 
     def test_a_function_with_a_custom_rule_cannot_be_counted(self):
         inner = jax.jit(mark)

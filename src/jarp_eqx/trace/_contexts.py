@@ -7,11 +7,14 @@ import jax
 import jax.core
 
 from jarp_eqx._classes._derived import watchers
+from jarp_eqx.trace._jax_internals import SplitsCachesByPass
 
 # The parameters of a primitive, each of a type that only the primitive knows.
 Params = dict[str, Any]
 
 Tool = Literal["inject", "patch", "grad", "capture"]
+
+_BY_PASS = SplitsCachesByPass()
 
 
 def is_in(collection: Hashable, chosen: Hashable) -> bool:
@@ -58,6 +61,11 @@ class Mode(NamedTuple):
     in_fold: bool = False  # whether a `fold` has been opened inside these tools
     # Called with each checkpoint's key and collection, so that an error can list them.
     on_checkpoint: Callable[[Hashable, Hashable], None] | None = None
+    by_pass: SplitsCachesByPass | None = None  # set while a block is open
+
+    def in_block(self) -> "Mode":
+        """The mode for a `collect` or an `inject`, which refuse a backward pass."""
+        return self._replace(by_pass=_BY_PASS)
 
     def with_request(self, request: Request) -> "Mode":
         return self._replace(requests=(*self.requests, request))

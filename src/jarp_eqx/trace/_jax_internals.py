@@ -7,6 +7,7 @@ tests hold each against the oldest and the newest supported JAX.
 import itertools
 import re
 import sys
+import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -27,6 +28,12 @@ from jarp_eqx._internals import (
     is_staging,
     stack_frames,
 )
+
+
+def _is_of_jax(frame: types.FrameType) -> bool:
+    """Whether JAX's code runs in a frame. A user's function may have any name."""
+    return frame.f_globals.get("__name__", "").startswith("jax.")
+
 
 # JAX's traces
 
@@ -143,7 +150,7 @@ def checkpoint_effects() -> tuple[Effect, Effect]:
             # The rule for `cond` asks, from a generator, even if every element takes
             # the same branch. Such a `cond` stays a `cond`, so let it pass.
             rule = sys._getframe(2)
-            is_cond = rule.f_code.co_name == "_cond_batching_rule"
+            is_cond = _is_of_jax(rule) and rule.f_code.co_name == "_cond_batching_rule"
             return not (is_cond and rule.f_locals["index_dim"] is None)
 
         def __hash__(self) -> int:
@@ -197,8 +204,8 @@ _ENTERED_BY = {
 
 
 def _running_functions() -> list[str]:
-    """The names of the functions on the stack, outermost first."""
-    return [frame.f_code.co_qualname for frame in stack_frames()][::-1]
+    """The names of JAX's own functions on the stack, outermost first."""
+    return [f.f_code.co_qualname for f in stack_frames() if _is_of_jax(f)][::-1]
 
 
 def is_hoisting() -> bool:
@@ -232,4 +239,19 @@ def custom_rule_depth() -> int:
 
 def is_in_backward_pass() -> bool:
     """Whether JAX is running the backward half of a gradient, custom rules included."""
-    return any(name.startswith("backward_pass") for name in _running_functions())
+    return any(
+        frame.f_code.co_name.startswith("backward_pass") and _is_of_jax(frame)
+        for frame in stack_frames()
+    )
+
+
+class SplitsCachesByPass:
+    """In a context, makes a backward pass trace again what a forward pass has traced.
+
+    A jitted function that JAX finds in its cache runs none of our code, so a checkpoint
+    in it could not refuse a backward pass. JAX opens no context for that pass. But it
+    hashes the contexts at each look-up, and keeps each entry's hash with the entry.
+    """
+
+    def __hash__(self) -> int:
+        return int(is_in_backward_pass())
