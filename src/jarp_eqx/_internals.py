@@ -92,6 +92,16 @@ def enclosing_locals(qualname: str, names: Collection[str]) -> dict[str, object]
     return visible
 
 
+def pickler_copies_scripts() -> bool:
+    """Whether the running pickler stores what `__main__` defines by value.
+
+    cloudpickle and dill do, for a worker that has no copy of the script. An object is
+    not told who pickles it, so only the stack shows. joblib and Ray bundle cloudpickle.
+    """
+    modules = (frame.f_globals.get("__name__", "") for frame in stack_frames())
+    return any({"cloudpickle", "dill"} & set(name.split(".")) for name in modules)
+
+
 # CPython
 
 

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_same, compilations, counted, frees, primitives
+from support import assert_same, compilations, counted, frees, primitives, run_python
 
 import jarp_eqx as jarp
 from jarp_eqx._transforms import _jit, _program
@@ -302,6 +302,31 @@ def test_pickle():
     assert pickle.loads(pickle.dumps(models.double)) is models.double
     loaded = pickle.loads(pickle.dumps(jarp.filter_jit(models.layer(), donate="warn")))
     assert_same(loaded.fn, models.layer())
+
+
+def test_a_scripts_function_goes_to_a_joblib_worker():
+    run_python("""
+        import pickle, jax.numpy as jnp
+        from joblib import Parallel, delayed
+        import jarp_eqx as jarp
+
+        @jarp.filter_jit
+        def power(x, n):
+            return x * power(x, n - 1) if n else 1.0
+
+        @jarp.fallback_jit
+        @jarp.filter_grad
+        def slope(x, n):
+            return power(x, n)
+
+        def job(x):
+            return power(x, 2) + slope(x, 2)
+
+        x = jnp.array(3.0)
+        calls = [delayed(power)(x, 3), delayed(slope)(x, 3), delayed(job)(x)]
+        assert Parallel(2)(calls) == [27, 27, 15]
+        assert pickle.loads(pickle.dumps(power)) is power
+    """)
 
 
 def test_the_other_filters_are_equinox_own():

@@ -24,7 +24,7 @@ import equinox as eqx
 import jax
 from jaxtyping import Array, PyTree
 
-from jarp_eqx._internals import hide_our_frames
+from jarp_eqx._internals import hide_our_frames, pickler_copies_scripts
 from jarp_eqx._partition._guard import guard_for
 from jarp_eqx._partition._metadata import Box, is_hashable
 from jarp_eqx._partition._skeleton import Skeleton, roles_of, split
@@ -208,6 +208,9 @@ class FilterJit(eqx.Module):
         return bound
 
     def __reduce__(self) -> str | tuple[Callable[..., object], tuple[object, ...]]:
+        by_value = _wrap, (type(self), self.fn, self._options and self._options.value)
+        if self.__module__ == "__main__" and pickler_copies_scripts():
+            return by_value
         with contextlib.suppress(AttributeError, ImportError, ValueError):
             name = f"{self.__module__}:{self.__qualname__}"
             original = pkgutil.resolve_name(name)
@@ -216,8 +219,7 @@ class FilterJit(eqx.Module):
                 return self.__qualname__
             if getattr(original, "fn", None) is self.fn:  # this is a copy of it
                 return pkgutil.resolve_name, (name,)
-        options = self._options and self._options.value
-        return _wrap, (type(self), self.fn, options)
+        return by_value
 
 
 class FallbackJit(FilterJit):
