@@ -15,11 +15,14 @@ from jaxtyping import PyTree
 from jarp_eqx._classes._storage import box
 from jarp_eqx._partition._arrays import (
     NUMBERS,
+    as_plain_numpy,
     flatten,
     is_data,
+    is_lookalike,
     is_numeric,
     kind_rank,
     lost_in_cast,
+    refuse_masked,
     to_host_array,
 )
 from jarp_eqx._partition._optree import flatten_in_order
@@ -50,7 +53,9 @@ def _widened(value: Any, kind: type[float | complex]) -> object:
     dtype = jax.dtypes.canonicalize_dtype(kind)
     if not 1 <= kind_rank(value.dtype) < kind_rank(dtype):
         return value
-    is_lost = lost_in_cast(np.asarray(value), dtype, may_round=False).any()
+    is_lost = lost_in_cast(
+        as_plain_numpy(np.asarray(value)), dtype, may_round=False
+    ).any()
     return value if is_lost else value.astype(dtype)
 
 
@@ -70,6 +75,9 @@ def _to_array(
     if isinstance(value, jax.Array):
         is_weak = getattr(value, "weak_type", False)
         return jax.lax.convert_element_type(value, value.dtype) if is_weak else value
+    refuse_masked(value, subject)
+    if is_lookalike(type(value)):
+        value = np.asarray(value)
     widened = value
     if hint.kind is not None:
         widened = jax.tree.map(functools.partial(_widened, kind=hint.kind), value)

@@ -91,6 +91,7 @@ class Bounds:
 
     @classmethod
     def parse(cls, given: object, subject: str, may_trace: bool = False) -> Self:
+        refuse_masked(given, subject)
         if not isinstance(given, tuple | list) or len(given) != 2:
             raise TypeError(
                 f"{subject}: bounds are a pair (lower, upper), with None for an open "

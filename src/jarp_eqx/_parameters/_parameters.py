@@ -17,6 +17,7 @@ from jarp_eqx._parameters._map_choice import MapChoice
 from jarp_eqx._parameters._ties import ArrayType, find_ties, origins, require_order
 from jarp_eqx._partition._arrays import (
     abstract,
+    as_plain_numpy,
     eager_if_concrete,
     from_numpy,
     is_shaped,
@@ -25,6 +26,7 @@ from jarp_eqx._partition._arrays import (
 from jarp_eqx._partition._skeleton import partition
 from jarp_eqx._paths._entries import EntryMask
 from jarp_eqx._paths._parts import RAW, Part, parts, same_path, shown
+from jarp_eqx._paths._passed_over import refuse_lookalikes, reusable
 from jarp_eqx._paths._rules import ByRule, flat_key
 from jarp_eqx._paths._selection import (
     Choice,
@@ -128,7 +130,8 @@ def plan_parameters(
     **options: Any,
 ) -> Plan:
     """Decide what is free, fixed and tied, and which map each free array has."""
-    all_parts = parts(tree)
+    all_parts, select, exclude = parts(tree), reusable(select), reusable(exclude)
+    refuse_lookalikes(all_parts, select, exclude, caller, is_inexact_leaf)
     chosen, excluded = select_leaves(
         all_parts, select, exclude, caller, is_inexact_leaf
     )
@@ -196,7 +199,7 @@ def _arrays_by_path(
         if part.is_leaf and (is_shaped(value) or isinstance(value, jax.Ref)):
             if part.path in index_of:
                 raise same_path(part.path)
-            index_of[part.path], arrays[part.path] = index, value
+            index_of[part.path], arrays[part.path] = index, as_plain_numpy(value)
     return index_of, arrays
 
 

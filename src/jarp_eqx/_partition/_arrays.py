@@ -25,6 +25,7 @@ PyTreeDef = Any  # type checkers take JAX's own class for a variable
 AnyArray = jax.Array | np.ndarray
 
 NUMBERS = (bool, int, float, complex)
+_OWN_ARRAYS = (jax.Array, jax.core.Tracer, np.generic)
 WIDE_DTYPES = frozenset(map(np.dtype, ("int64", "uint64", "float64", "complex128")))
 TOO_DEEP = (
     "The tree contains itself, or is nested past the recursion limit. "
@@ -215,12 +216,66 @@ def is_too_wide(dtype: np.dtype) -> bool:
     return dtype in WIDE_DTYPES and not x64_is_on()
 
 
-def refuse_masked(value: object, subject: str) -> None:
-    if isinstance(value, np.ma.MaskedArray):
+@functools.lru_cache(maxsize=1024)
+def is_lookalike(cls: type) -> bool:
+    """Whether this is another library's array, such as a pandas Series or a quantity.
+
+    Subclasses of NumPy's array count, since they may hold more than their numbers.
+    """
+    is_own = cls is np.ndarray or issubclass(cls, _OWN_ARRAYS)
+    return hasattr(cls, "__array__") and not is_own
+
+
+def _has_unit(value: Any) -> bool:
+    cls = type(value)
+    # Not `getattr` alone, by which pandas and xarray also give columns and labels.
+    own = getattr(value, "__dict__", ())
+    names = (name for name in ("unit", "units") if hasattr(cls, name) or name in own)
+    if any(getattr(value, name, None) is not None for name in names):
+        return True
+    # An xarray may wrap a quantity.
+    inner = value.data if hasattr(cls, "data") else None
+    return is_lookalike(type(inner)) and _has_unit(inner)
+
+
+def refuse_masked(value: Any, subject: str) -> None:
+    """Refuse a value whose unit or mask `np.asarray` would drop, also inside lists."""
+    cls = type(value)
+    if cls is list or cls is tuple:
+        for item in () if set(map(type, value)) <= {*NUMBERS} else value:
+            refuse_masked(item, subject)
+    elif not is_lookalike(cls):
+        return
+    elif _has_unit(value):
+        raise ValueError(
+            f"{subject}: this {cls.__name__} would lose its unit. Convert it to one "
+            "unit, and pass the bare numbers, as in x.to('m').value for astropy or "
+            "x.to('m').magnitude for pint."
+        )
+    elif isinstance(value, np.ndarray) and hasattr(cls, "mask"):
         raise ValueError(
             f"{subject}: a NumPy masked array would lose its mask. Pass "
             "array.filled(value), and keep the mask as an array of its own."
         )
+
+
+def lookalike_error(value: object, subject: str) -> TypeError:
+    return TypeError(
+        f"{subject} is a {type(value).__name__}, which JAX does not take for an array. "
+        "Convert it with np.asarray(x), or mark its field array(). To leave it out, "
+        "name it in exclude=."
+    )
+
+
+def as_plain_numpy(leaf: Any) -> Any:
+    """Give a NumPy array the base class and the byte order that JAX needs.
+
+    FITS files hold big-endian arrays. Any other value comes back as it is.
+    """
+    if not isinstance(leaf, np.ndarray):
+        return leaf
+    is_native = leaf.dtype.isnative
+    return np.asarray(leaf, None if is_native else leaf.dtype.newbyteorder("="))
 
 
 def is_key(array: PyTree) -> bool:
@@ -269,7 +324,7 @@ def to_host_array(value: object, subject: str) -> np.ndarray:
     """
     refuse_masked(value, subject)
     try:
-        original = np.asarray(value)
+        original = as_plain_numpy(np.asarray(value))
     except ValueError:
         raise ValueError(
             f"{subject}: the rows of {short(value)} differ in length. "

@@ -14,7 +14,7 @@ import jax.core
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jarp_eqx._partition._arrays import PyTreeDef, flatten
+from jarp_eqx._partition._arrays import PyTreeDef, flatten, is_lookalike
 from jarp_eqx._partition._metadata import (
     compares_by_identity,
     detach,
@@ -47,6 +47,7 @@ class Roles(NamedTuple):
     has_metadata: bool
     has_containers: bool
     has_numpy: bool
+    has_lookalikes: bool
     # Puts `(*arrays, *metadata)` back in the order of the leaves.
     interleave: Callable[[Sequence[Any]], Sequence[Any]]
 
@@ -63,6 +64,7 @@ def roles_of(leaf_types: tuple[type, ...]) -> Roles:
         has_metadata=any(is_metadata),
         has_containers=any(map(has_parts, set(leaf_types))),
         has_numpy=any(issubclass(cls, np.ndarray) for cls in leaf_types),
+        has_lookalikes=any(map(is_lookalike, set(leaf_types))),
         interleave=getter(sorted(positions, key=arrays_first.__getitem__)),
     )
 

@@ -8,18 +8,18 @@ from typing import TypeVar
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import PyTree
 
 from jarp_eqx._constraints._bounds import Bounds
 from jarp_eqx._partition._arrays import (
     WIDE_DTYPES,
+    as_plain_numpy,
     is_numeric,
-    refuse_masked,
 )
 from jarp_eqx._partition._skeleton import partition
 from jarp_eqx._paths._entries import EntryMask
 from jarp_eqx._paths._leaf_options import Option
 from jarp_eqx._paths._parts import Part, constrains_a_field, leaf_paths, parts, shown
+from jarp_eqx._paths._passed_over import refuse_lookalikes, reusable
 from jarp_eqx._paths._rules import ByRule
 from jarp_eqx._paths._selection import (
     Choice,
@@ -86,8 +86,10 @@ def ravel(
     """
     arrays, skeleton = partition(tree)
     every_leaf = skeleton.leaves(arrays)
-    if skeleton.roles.has_numpy:
-        _refuse_masked_leaves(tree, every_leaf)
+    rules = "**" if select is eqx.is_array else select
+    if skeleton.roles.has_lookalikes:
+        rules, exclude = reusable(rules), reusable(exclude)
+        refuse_lookalikes(parts(tree), rules, exclude, "ravel", is_numeric_leaf)
     is_default = select is eqx.is_array and isinstance(exclude, tuple) and not exclude
     is_marked = any(map(constrains_a_field, skeleton.node_types))
 
@@ -97,7 +99,7 @@ def ravel(
         dtypes = tuple(attribute_of_each("dtype", arrays))
         selected = tuple(map(is_numeric, dtypes))
     else:
-        all_parts, rules = parts(tree), "**" if select is eqx.is_array else select
+        all_parts = parts(tree)
         chosen, excluded = select_leaves(
             all_parts, rules, exclude, "ravel", is_numeric_leaf
         )
@@ -118,7 +120,8 @@ def ravel(
     is_ready = dtypes and all(selected) and WIDE_DTYPES.isdisjoint(dtypes)
     if not (is_ready and is_on_device(arrays)):
         leaves = from_host(list(compress(arrays, selected)), path_of)
-        left_out = list(compress(arrays, map(operator.not_, selected)))
+        others = compress(arrays, map(operator.not_, selected))
+        left_out = list(map(as_plain_numpy, others))
         dtypes = tuple(attribute_of_each("dtype", leaves))
     for index, choice in enumerate(chosen.values()):
         if isinstance(choice, np.ndarray):
@@ -179,9 +182,3 @@ def _refuse_missing_leaves(leaves: Sequence[object], select: Selection) -> None:
             "The vector is empty, since Python floats are metadata. To take them in, "
             "pass select=eqx.is_inexact_array_like, or make them arrays."
         )
-
-
-def _refuse_masked_leaves(tree: PyTree, every_leaf: Sequence[object]) -> None:
-    for index, leaf in enumerate(every_leaf):
-        if isinstance(leaf, np.ma.MaskedArray):
-            refuse_masked(leaf, shown(leaf_paths(tree)[index]))

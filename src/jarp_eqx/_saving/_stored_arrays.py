@@ -9,6 +9,7 @@ import numpy as np
 
 from jarp_eqx._internals import with_weak_type
 from jarp_eqx._partition._arrays import (
+    as_plain_numpy,
     can_lose,
     is_concrete,
     is_key,
@@ -29,6 +30,7 @@ def _is_row_major(array: Any) -> bool:
 
 
 def stored_form(key: str, value: Any) -> Any:
+    refuse_masked(value, shown(key))
     if isinstance(value, jax.Ref):
         value = value[...]
     if is_key(value):
@@ -40,8 +42,8 @@ def stored_form(key: str, value: Any) -> Any:
         return jnp.copy(value)  # safetensors writes the memory as it lies
     if isinstance(value, jax.Array | jax.ShapeDtypeStruct):
         return value
-    array = np.array(value, order="C")
-    if array.dtype.hasobject or isinstance(value, np.ma.MaskedArray):
+    array = np.array(as_plain_numpy(value), order="C")
+    if array.dtype.hasobject:
         raise ValueError(
             f"state_dict: {shown(key)} is a {type(value).__name__} that no plain array "
             "can hold. Use an array of numbers, or leave it out with exclude=."
@@ -90,7 +92,7 @@ def _target_sharding(array: Any, like: Any) -> Any:
 def _as_array(value: Any, like: Any) -> Any:
     """Give a stored array the dtype, the library and the sharding of `like`."""
     if isinstance(like, np.ndarray | np.generic):
-        array = np.array(_in_dtype(np.asarray(value), like.dtype))
+        array = np.array(_in_dtype(np.asarray(value), as_plain_numpy(like).dtype))
         return array if isinstance(like, np.ndarray) else array[()]
     if is_key(like):
         data = _in_dtype(value, np.dtype("uint32"))
@@ -125,11 +127,11 @@ def loaded_form(key: str, value: Any, like: Any) -> object:
     """Give a stored value the form of `like`, or raise `Misfit`."""
     if isinstance(like, jax.Ref):  # a new one, so that `like` stays as it is
         return jax.new_ref(loaded_form(key, value, like[...]))
-    refuse_masked(value, shown(key))
+    refuse_masked((value, like), shown(key))
     if is_key(value):
         value = jax.random.key_data(value)
     elif not isinstance(value, jax.Array):
-        value = np.asarray(value)
+        value = as_plain_numpy(np.asarray(value))
     expected = jax.eval_shape(jax.random.key_data, like) if is_key(like) else like
     if value.shape != np.shape(expected):
         raise Misfit(f"expected shape {np.shape(expected)}, got {array_type(value)}")
