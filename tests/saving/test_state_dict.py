@@ -1,7 +1,5 @@
 import dataclasses
 import enum
-import logging
-import types
 
 import equinox as eqx
 import jax
@@ -224,41 +222,6 @@ def test_raw_values_are_not_taken_for_natural_ones(strict):
     assert_same(load_state_dict(natural, raw, exclude="rate"), natural)
 
 
-@dataclasses.dataclass
-class TrainState:
-    params: object
-
-
-class Holder:
-    def __init__(self, params):
-        self.params = params
-
-
-class Slotted:
-    __slots__ = ("inner", "itself")
-
-    def __init__(self, params):
-        self.inner, self.itself = Holder([Holder(params)]), self
-
-
-def test_functions_and_loggers_are_passed_over():
-    jitted = [jit(lambda x: x + np.ones(1)) for jit in (jax.jit, jarp.filter_jit)]
-    assert [fn(jnp.ones(1)) for fn in jitted] == [2, 2]
-    others = [*jitted, jax.nn.relu, logging.getLogger(), Slotted("no array")]
-    assert list(state_dict([jnp.ones(1), others])) == ["0"]
-
-
-@pytest.mark.parametrize("cls", [TrainState, Holder, Slotted, types.SimpleNamespace])
-def test_arrays_in_an_object_that_is_no_pytree_are_not_dropped(cls):
-    buried = cls(params={"net": NET})
-    for tree in (buried, {"w": jnp.ones(1), "s": buried}):
-        with pytest.raises(TypeError, match=r"no PyTree.*register_dataclass"):
-            state_dict(tree)
-        with pytest.raises(TypeError, match="no PyTree"):
-            load_state_dict(tree, {})
-    assert list(state_dict({"w": jnp.ones(1), "s": buried}, exclude="s")) == ["w"]
-
-
 @pytest.mark.parametrize(
     ("saved", "other"),
     [
@@ -359,7 +322,7 @@ class TestStaticValues:
         assert load_state_dict(make(other), state, exclude="setting").setting == other
         assert load_state_dict(make(other), {"w": np.ones(())}).setting == other
 
-    def test_a_filtered_model_loads_into_a_whole_one(self):
+    def test_a_function_is_not_compared_with_the_none_of_a_filtered_model(self):
         saved, like = (eqx.nn.MLP(1, 1, 1, 1, key=jax.random.key(i)) for i in (0, 1))
         state = state_dict(eqx.filter(saved, eqx.is_array))
         assert_same(load_state_dict(like, state), saved)

@@ -1,9 +1,9 @@
 """Which parts of a tree a state dict holds, with `select=` and `exclude=` applied."""
 
+import copyreg
 import dataclasses
 import enum
-import logging
-import types
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,10 +13,19 @@ import numpy as np
 from jax.tree_util import is_tree_node
 from jaxtyping import PyTree
 
-from jarp_eqx._partition._arrays import NUMBERS, is_shaped
-from jarp_eqx._partition._metadata import attributes_of, is_flat
+from jarp_eqx._internals import state_entry_path
+from jarp_eqx._partition._arrays import (
+    NUMBERS,
+    is_lookalike,
+    is_shaped,
+    lookalike_error,
+    refuse_masked,
+)
+from jarp_eqx._partition._metadata import is_flat
+from jarp_eqx._partition._optree import flatten_node
 from jarp_eqx._paths._parts import (
     Part,
+    child_path,
     children,
     holds_nodes,
     parts,
@@ -27,7 +36,7 @@ from jarp_eqx._paths._parts import (
 )
 from jarp_eqx._paths._rules import DottedKey
 from jarp_eqx._paths._selection import Selection, spread
-from jarp_eqx._saving._static_record import RECORD_KEY, is_plain
+from jarp_eqx._saving._static_record import LENGTH, RECORD_KEY, is_plain
 from jarp_eqx._text import short
 
 
@@ -55,30 +64,30 @@ def _is_static(part: Part, parent: Part, field: dataclasses.Field[Any] | None) -
 def _has_no_array_form(part: Part) -> bool:
     """Whether no key can store a value, so that it can only be compared.
 
-    A function or `None` among the data does not count, since `eqx.filter` swaps the one
-    for the other. In `auto()`, a function would have been metadata.
+    A function among the data does not count, since `eqx.filter` swaps it for `None`.
     """
-    if part.value is None and part.declared and part.declared.role == "auto":
+    if part.value is None:
         return True
-    if not (part.in_metadata or (part.is_leaf and is_plain(part.value))):
-        return False
-    return not (_holds_numbers(part.value) or _holds_arrays(part.value))
+    is_plain_leaf = part.is_leaf and not part.is_array and is_plain(part.value)
+    return (part.in_metadata or is_plain_leaf) and not _holds_numbers(part.value)
 
 
-def _uses(all_parts: Sequence[Part]) -> tuple[list[_Use], set[int], list[bool]]:
+def _uses(all_parts: Sequence[Part]) -> tuple[list[_Use], set[int], set[int]]:
     """Decide what loading does with each part.
 
     Returns:
-        The use of each part, the indices of those that go into the record, and for
-        each part whether it lies in a field.
+        The use of each part, the indices of those that go into the record, and the
+        indices of the static fields and of all that they hold.
     """
-    uses, recorded, in_field = [_Use.LOADED], set(), [False]
-    for index, part in enumerate(all_parts[1:], start=1):
-        parent, use = all_parts[part.parent], uses[part.parent]
+    uses, recorded, static = [], set(), set()
+    for index, part in enumerate(all_parts):
+        parent = all_parts[max(part.parent, 0)]
+        use = uses[part.parent] if index else _Use.LOADED
         field = getattr(type(parent.value), "__dataclass_fields__", {}).get(part.name)
-        in_field.append(field is not None or in_field[part.parent])
-        if use is _Use.LOADED and in_field[index]:
-            has_entry = _is_static(part, parent, field) or _has_no_array_form(part)
+        if part.parent in static or _is_static(part, parent, field):
+            static.add(index)
+        if use is _Use.LOADED:
+            has_entry = index in static or _has_no_array_form(part)
         else:  # inside a compared value, only the fields of a module have their own
             has_entry = use is _Use.COMPARED and field is not None
         if has_entry:
@@ -90,7 +99,7 @@ def _uses(all_parts: Sequence[Part]) -> tuple[list[_Use], set[int], list[bool]]:
                 use = _Use.COMPARED
                 recorded.add(index)
         uses.append(use)
-    return uses, recorded, in_field
+    return uses, recorded, static
 
 
 def _walk(tree: PyTree) -> list[Part]:
@@ -118,44 +127,85 @@ def _has_key(part: Part, use: _Use) -> bool:
     return use is _Use.LOADED or is_marked
 
 
-def _needs_its_length(part: Part, use: _Use) -> bool:
-    """Whether to record the length of a list or tuple, so that loading compares it.
+def _outline(part: Part) -> dict[str, object]:
+    """What the record keeps of a collection without arrays: its length, or its keys.
 
     A number that the state lacks keeps the template's value. Without the length, `(5,)`
     would load into `(1, 2)` as `(5, 2)`.
     """
-    is_sequence = type(part.value) in (list, tuple)
-    return is_sequence and use is _Use.LOADED and not part.is_hidden
+    if type(part.value) in (list, tuple):
+        return {child_path(part.path, LENGTH): len(part.value)}
+    return {part.path: set(part.value)} if isinstance(part.value, dict) else {}
 
 
-# What these refer to belongs to the program, and not to one object.
-_SHARED = (type, types.ModuleType, types.FunctionType, enum.Enum, logging.Logger)
+def _is_code(value: object) -> bool:
+    """Whether this is a function, a class or a dtype, which the program provides.
+
+    An object with a `__call__` is none of them: it may well keep a count.
+    """
+    is_named = any(hasattr(value, name) for name in ("__name__", "__wrapped__"))
+    is_function = callable(value) and is_named
+    return is_function or isinstance(value, functools.partial | np.dtype)
 
 
-def _holds_arrays(holder: object) -> bool:
-    """Whether an array lies among an object's attributes and items, at any depth."""
-    pending, seen = [holder], set()
-    while pending:
-        value = pending.pop()
-        if eqx.is_array(value):
-            return True
-        if id(value) in seen or isinstance(value, _SHARED) or is_flat(value):
-            continue
-        seen.add(id(value))
-        pending += attributes_of(value).values()
-        if isinstance(value, dict | list | tuple):
-            pending += value.values() if isinstance(value, dict) else value
-    return False
+def _is_empty(value: object) -> bool:
+    """Whether its class says all about an object, as of `eqx.nn.Shared`'s stand-ins.
+
+    Only pickle's protocol also tells of the state that a class keeps in C.
+    """
+    try:
+        make, arguments, *state = value.__reduce_ex__(2)
+    except Exception:  # a class may refuse to be pickled in any way
+        return False
+    is_bare = make is copyreg.__newobj__ and len(arguments) == 1  # pyright: ignore[reportAttributeAccessIssue]
+    return is_bare and all(item is None for item in state)
 
 
-def _refuse_buried_arrays(part: Part, caller: str) -> None:
-    """Raise if a leaf is an object that holds arrays, which JAX does not look into."""
-    if _holds_arrays(part.value):
+def _is_setting(value: Any) -> bool:
+    """Whether a value holds nothing but code, and what the record can compare."""
+    if isinstance(value, dict):
+        items = [*value, *value.values()]
+    elif isinstance(value, tuple | list | set | frozenset):
+        items = value
+    elif dataclasses.is_dataclass(type(value)):
+        items = [getattr(value, x.name, None) for x in dataclasses.fields(value)]
+    else:
+        return is_plain(value) or _is_code(value) or _is_empty(value)
+    return is_flat(value) or all(map(_is_setting, items))
+
+
+def _is_mutable(value: object) -> bool:
+    options = getattr(type(value), "__dataclass_params__", None)
+    return not options.frozen if options else isinstance(value, dict | list | set)
+
+
+def _refuse_unsaved(part: Part) -> None:
+    """Raise for a value without a key, unless the template can stand in for it.
+
+    A mutable leaf, such as a `Counter`, is there to change. Comparing it would fail
+    only on loading, when it is too late to save it in another way.
+    """
+    value, subject = part.value, f"state_dict: {shown(part.path)}"
+    if is_lookalike(type(value)):
+        refuse_masked(value, subject)
+        raise lookalike_error(value, subject)
+    if not _is_setting(value) or (part.is_leaf and _is_mutable(value)):
         raise TypeError(
-            f"{caller}: {shown(part.path)} is a {type(part.value).__name__} that holds "
-            "arrays, but it is no PyTree, so they cannot be reached. Derive the class "
-            "from jarp.Module, or decorate it with jax.tree_util.register_dataclass. "
-            "To leave it out, name it in exclude=."
+            f"{subject} would not be saved, since this {type(value).__name__} is no "
+            "PyTree of arrays, numbers and strings. Keep its state in a dict or a list "
+            "of those, derive its class from jarp.Module, or decorate that with "
+            "jax.tree_util.register_dataclass. If it never changes, mark its field "
+            "static(). To leave it out, name it in exclude=."
+        )
+
+
+def _refuse_nameless_entries(state: eqx.nn.State, path: str) -> None:
+    indices = range(len(flatten_node(state)[0]))
+    if any(state_entry_path(state, index) is None for index in indices):
+        raise ValueError(
+            f"state_dict: the entries of the State at {shown(path)} have no paths, so "
+            "they would swap if the model's fields were reordered. Build both with "
+            "model, state = eqx.nn.make_with_state(Model)(...)."
         )
 
 
@@ -236,6 +286,8 @@ class Contents:
         all_parts: The parts of the tree.
         keys: For each chosen key, the index of its part.
         static: The chosen values that are compared, by path.
+        containers: The chosen nodes without arrays, by path. A record may show that
+            something else stood in their places.
         has_values: Whether the whole tree has anything to load.
         unexpected: The keys of the state that are in the choice, but not in the tree.
         records: The keys of the state's records of static values, unless excluded.
@@ -250,7 +302,7 @@ class Contents:
         state_keys: Iterable[str],
     ) -> None:
         self.all_parts = all_parts = _walk(tree)
-        uses, recorded, in_field = _uses(all_parts)
+        uses, recorded, in_static = _uses(all_parts)
         with_key = {i for i, part in enumerate(all_parts) if _has_key(part, uses[i])}
         self.has_values = any(uses[index] is _Use.LOADED for index in with_key)
         known = {all_parts[index].path for index in with_key}
@@ -259,17 +311,31 @@ class Contents:
         self.records = [key for key in others if key.endswith(RECORD_KEY)]
         self.unexpected = [key for key in others if not key.endswith(RECORD_KEY)]
         self.static: dict[str, Any] = {}
+        self.containers: dict[str, Any] = {}
         self.keys: dict[str, int] = {}
+        self._chosen, self._accounted = chosen, with_key | in_static
         with_weights = _with_weights(all_parts)
         for index in chosen:
             part = all_parts[index]
-            is_setting = in_field[index] and index not in with_weights
+            is_setting = index not in with_weights and not part.is_hidden
             if index in recorded:
                 self.static[part.path] = part.value
-            elif is_setting and _needs_its_length(part, uses[index]):
-                self.static[f"{part.path}.length"] = len(part.value)
-            if index in with_key and uses[index] is not _Use.IGNORED:
-                if self.keys.setdefault(part.path, index) != index:
-                    raise same_path(part.path)
-            elif uses[index] is _Use.LOADED and not part.is_node:
-                _refuse_buried_arrays(part, caller)
+            elif part.is_node and uses[index] is _Use.LOADED and is_setting:
+                self.containers[part.path] = part.value
+                self.static |= _outline(part)
+            is_stored = index in with_key and uses[index] is not _Use.IGNORED
+            if is_stored and self.keys.setdefault(part.path, index) != index:
+                raise same_path(part.path)
+
+    def refuse_losses(self) -> None:
+        """Raise for a chosen value that would be neither saved nor compared.
+
+        This is for saving only, so that a file loads whatever the template holds.
+        """
+        for index in self._chosen:
+            part = self.all_parts[index]
+            if not (part.is_node or index in self._accounted):
+                _refuse_unsaved(part)
+        for index in sorted(_with_ancestors(self.all_parts, self.keys.values())):
+            if isinstance((part := self.all_parts[index]).value, eqx.nn.State):
+                _refuse_nameless_entries(part.value, part.path)

@@ -34,8 +34,9 @@ def state_dict(
     """Give a flat `{path: array}`, ready for safetensors, `numpy.savez` or Orbax.
 
     It holds every array, with a typed PRNG key as its key data and a `jax.Ref` as its
-    value. Python numbers are 0-d NumPy arrays. If the tree has static fields, the key
-    `__static__` holds a record of their values, which loading compares.
+    value. Python numbers are 0-d NumPy arrays. The key `__static__` holds a record of
+    static fields, strings, `None`s and the lengths of lists, which loading compares.
+    Functions, classes and dtypes are passed over.
 
     Args:
         tree: Any PyTree.
@@ -44,8 +45,9 @@ def state_dict(
         exclude: The parts to leave out. `"__static__"` leaves out the record.
 
     Raises:
-        TypeError: If an object that is no PyTree holds arrays.
-        ValueError: If two values have the same path.
+        TypeError: For any other object, such as a random generator or a pandas Series.
+        ValueError: If two values have the same path, if a value would lose its unit or
+            mask, or if an `eqx.nn.State` does not come from `make_with_state`.
 
     Examples:
         >>> class Head(jarp.Module):
@@ -56,6 +58,7 @@ def state_dict(
         ['head.weight', 'head.heads', '__static__']
     """
     chosen = Contents(tree, select, exclude, "state_dict", [RECORD_KEY])
+    chosen.refuse_losses()
     if chosen.has_values and not chosen.keys:
         raise ValueError("state_dict: select= and exclude= leave nothing to save.")
     state = {
@@ -82,7 +85,7 @@ def _read(
     chosen: Contents, state: Mapping[str, Any]
 ) -> tuple[dict[int, object], dict[str, str]]:
     """The new values by the index of their part, and what does not fit by path."""
-    new, misfits, compared = {}, {}, dict(chosen.static)
+    new, misfits, compared = {}, {}, chosen.containers | chosen.static
     for key, index in chosen.keys.items():
         like = chosen.all_parts[index].value
         try:
@@ -95,11 +98,7 @@ def _read(
         elif value is not like:
             new[index] = value
         elif key not in state and type(like) in NUMBERS:
-            # It may have been a `None` or a string when saved, and so be in the record,
-            # alone or with its container.
-            compared[key], part = like, chosen.all_parts[index]
-            while (part := chosen.all_parts[part.parent]).in_metadata:
-                compared[part.path] = part.value
+            compared[key] = like  # it may have been a `None` or a string when saved
     for key in chosen.records:
         misfits |= compare_record(key, state[key], compared)
     return new, misfits

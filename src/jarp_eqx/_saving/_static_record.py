@@ -17,9 +17,11 @@ from jax.tree_util import is_tree_node
 
 from jarp_eqx._partition._arrays import NUMBERS
 from jarp_eqx._partition._metadata import is_flat
+from jarp_eqx._paths._parts import child_path
 from jarp_eqx._text import short
 
 RECORD_KEY = "__static__"
+LENGTH = "length"  # the ending of the path under which a list's length is kept
 
 _NOT_PLAIN = "?"  # a function, say, which nothing identifies from one run to the next
 _LONGEST_TEXT = 60
@@ -73,7 +75,10 @@ def write_record(values: Mapping[str, object]) -> np.ndarray:
 
 def static_differs(value: object, saved: str) -> str:
     was = "another" if "#" in saved or _NOT_PLAIN in saved else saved
-    return f"the static value is {short(value)}, but was {was} when saved"
+    text = f"the static value is {short(value)}, but was {was} when saved"
+    if saved == "None":
+        text += ". If eqx.filter left that None, filter this tree in the same way"
+    return text
 
 
 def compare_record(
@@ -94,7 +99,11 @@ def compare_record(
     for path, value in values.items():
         if not path.startswith(prefix):
             continue
-        saved = entries.get(_digest(path.removeprefix(prefix)))
+        relative = path.removeprefix(prefix)
+        saved = entries.get(_digest(relative))
+        is_single = value is None or isinstance(value, (*NUMBERS, str, enum.Enum))
+        if is_single and _digest(child_path(relative, LENGTH)) in entries:
+            saved = "a list"
         if saved is not None and saved != _text(value):
             problems[path] = static_differs(value, saved)
     return problems
