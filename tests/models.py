@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 import jarp_eqx as jarp
 
@@ -51,7 +51,7 @@ class Block(jarp.Module):
 class Net(jarp.Module):
     blocks: list[Block]
     head: eqx.nn.Linear
-    steps: jax.Array = jarp.array(default=0)
+    steps: Int[Array, ""] = jarp.array(default=0)
     config: Config = jarp.static(default=Config())
 
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from jarp_eqx._classes._conversion import Converter
 from jarp_eqx._constraints._maps import ValueMap, widened_dtype
 from jarp_eqx._constraints._starts import Subject, require_start, try_start
 from jarp_eqx._parameters._builder import Builder, Recipe, assemble, has_values
@@ -20,13 +21,15 @@ from jarp_eqx._partition._arrays import (
     as_plain_numpy,
     eager_if_concrete,
     from_numpy,
+    is_integer,
     is_shaped,
+    is_sparse,
     on_device,
 )
 from jarp_eqx._partition._skeleton import partition
 from jarp_eqx._paths._entries import EntryMask
-from jarp_eqx._paths._parts import RAW, Part, parts, same_path, shown
-from jarp_eqx._paths._passed_over import refuse_lookalikes, reusable
+from jarp_eqx._paths._parts import RAW, Part, marked_fields, parts, same_path, shown
+from jarp_eqx._paths._passed_over import chosen_if_floats, refuse_lookalikes, reusable
 from jarp_eqx._paths._rules import ByRule, flat_key
 from jarp_eqx._paths._selection import (
     Choice,
@@ -34,7 +37,7 @@ from jarp_eqx._paths._selection import (
     is_inexact_leaf,
     select_leaves,
 )
-from jarp_eqx._text import entry_name, noting
+from jarp_eqx._text import array_type, entry_name, noting
 
 _T = TypeVar("_T")
 
@@ -78,6 +81,8 @@ def parameters(
             array that is only partly free is 1-D.
 
     Raises:
+        TypeError: If a leaf would be free but is no floating array: integers in an
+            `array()` field that is not annotated for them, or a pandas or xarray value.
         ValueError: If a start is not strictly inside its bounds or the range of its
             transform, if a rule has no effect, or if nothing is free. A traced start
             raises when the program runs, through `equinox.error_if`.
@@ -132,13 +137,14 @@ def plan_parameters(
     """Decide what is free, fixed and tied, and which map each free array has."""
     all_parts, select, exclude = parts(tree), reusable(select), reusable(exclude)
     refuse_lookalikes(all_parts, select, exclude, caller, is_inexact_leaf)
+    ties = find_ties(all_parts, tie)
+    origin_of = origins(ties)
+    _refuse_whole_numbers(all_parts, select, exclude, origin_of, caller)
     chosen, excluded = select_leaves(
         all_parts, select, exclude, caller, is_inexact_leaf
     )
     index_of, arrays = _arrays_by_path(all_parts, chosen)
     types = {path: _type_of(array) for path, array in arrays.items()}
-    ties = find_ties(all_parts, tie)
-    origin_of = origins(ties)
     _refuse_excluded_ties(origin_of, index_of, chosen, excluded, caller)
 
     untied = {
@@ -185,6 +191,42 @@ def plan_parameters(
         require_order(ties, arrays, types, recipe.fill)
     hidden = {path for path, index in index_of.items() if all_parts[index].is_hidden}
     return Plan(assemble(recipe, (fixed, maps)), arrays, hidden, caller)
+
+
+def _may_stand_for_floats(all_parts: Sequence[Part], part: Part) -> bool:
+    """Whether this is integers in an `array()` field that does not ask for them."""
+    if not (part.is_array and is_integer(part.value.dtype)):
+        return False
+    _, marker = next(marked_fields(all_parts, part), (None, None))
+    if not isinstance(marker, Converter) or marker.role != "array":
+        return False
+    holder = all_parts[part.parent].value
+    is_index = is_sparse(holder) and part.value is not holder.data
+    return not (is_index or marker.read_hint().names_integers)
+
+
+def _refuse_whole_numbers(
+    all_parts: Sequence[Part],
+    select: Selection,
+    exclude: Selection,
+    tied: Collection[str],
+    caller: str,
+) -> None:
+    """Someone who writes `5` for `5.0` must not get a fit that leaves it at 5."""
+    integers = [
+        index
+        for index, part in enumerate(all_parts)
+        if _may_stand_for_floats(all_parts, part) and part.path not in tied
+    ]
+    for part in chosen_if_floats(
+        all_parts, integers, select, exclude, caller, is_inexact_leaf
+    ):
+        raise TypeError(
+            f"{caller}: {shown(part.path)} is {array_type(part.value)}, and integers "
+            "are not trained, so it would never move. To train it, give it floats: "
+            "write 5.0 for 5. If integers are meant, annotate the field as "
+            f"Int[Array, ...], mark it trainable=False, or pass exclude={part.path!r}."
+        )
 
 
 def _arrays_by_path(

@@ -168,10 +168,10 @@ class Namespace(NamedTuple):
 
 
 def _dtype_names(hint: Hint) -> str:
-    """The dtypes that an array type accepts, with "int" for any."""
+    """The dtypes that an array type accepts, with "int float" for any."""
     if not is_subclass(hint, jaxtyping.AbstractArray):
-        return "int" if hint is jaxtyping.Array else ""
-    return str(hint.dtypes) if isinstance(hint.dtypes, tuple | list) else "int"
+        return "int float" if hint is jaxtyping.Array else ""
+    return str(hint.dtypes) if isinstance(hint.dtypes, tuple | list) else "int float"
 
 
 class ArrayHint(NamedTuple):
@@ -180,10 +180,12 @@ class ArrayHint(NamedTuple):
     Attributes:
         kind: What numbers become, if the annotation takes no integers.
         is_list: Whether it asks for a list of arrays, and not for one array.
+        names_integers: Whether it asks for integers, and does not merely allow them.
     """
 
     kind: type[float | complex] | None = None
     is_list: bool = False
+    names_integers: bool = False
 
 
 def array_hint(owner: type, name: str) -> ArrayHint:
@@ -191,14 +193,17 @@ def array_hint(owner: type, name: str) -> ArrayHint:
     try:
         names = Namespace.of_field(owner, name)
         hint = names.resolve(annotations_of(owner)[name])
-        dtypes = "".join(map(_dtype_names, names.nested(hint)))
+        by_array_type = list(map(_dtype_names, names.nested(hint)))
     except Exception:  # a plain Equinox module may have any annotation at all
         return ArrayHint()
+    dtypes = "".join(by_array_type)
     choices = typing.get_args(hint) if is_union(hint) else [hint]
     origins = {typing.get_origin(x) for x in choices if x is not types.NoneType}
     is_list = bool(dtypes) and origins <= {list, Sequence}
     if not dtypes or "int" in dtypes:
-        return ArrayHint(None, is_list)
+        only_integers = ("int" in x and "float" not in x for x in by_array_type)
+        is_int = [x for x in choices if x is not types.NoneType] == [int]
+        return ArrayHint(None, is_list, is_int or any(only_integers))
     if "float" in dtypes:
         return ArrayHint(float, is_list)
     return ArrayHint(complex if "complex" in dtypes else None, is_list)
