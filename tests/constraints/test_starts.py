@@ -1,5 +1,7 @@
 """A start comes back, or is refused: in `parameters` and in `Structure.unconstrain`."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -57,29 +59,35 @@ def test_a_start_comes_back(round_trip, x, bounds):
     np.testing.assert_allclose(round_trip(jnp.array(x), bounds), x, **tolerance)
 
 
+ADVICE = ["jarp.fit", "widen", "finite value", "open side", "from 0", "64-bit", "scale"]
+
+
 @ROUTES
 @pytest.mark.parametrize(
-    ("x", "bounds", "entry"),
+    ("x", "bounds", "entry", "advice"),
     [
-        (0.0, (0, None), "k"),
-        ([1.0, -1.0], (0, None), r"k\[1\]"),
-        (0.0, (-1e9, None), "k"),
-        (0.0, (-1e9, 2e9), "k"),
-        ([300, 1e-3], (-1e5, None), r"k\[1\]"),
-        ([0.5, 5e-9], (-1, 2), r"k\[1\]"),
-        ([5e-9] * 9, (-1, 2), r"k\[0\]"),
+        (0.0, (0, None), "k", ["jarp.fit"]),
+        ([1.0, -1.0], (0, None), "k[1]", ["widen"]),
+        (np.nan, (0, None), "k", ["finite value"]),
+        (0.0, (-1e9, 2e9), "k", ["open side", "64-bit"]),
+        ([300, 1e-3], (-1e5, None), "k[1]", ["open side", "64-bit"]),
+        ([0.5, 5e-9], (-1, 2), "k[1]", ["from 0", "64-bit"]),
+        ([5e-9] * 9, (-1, 2), "k[0]", ["from 0", "64-bit"]),
     ],
 )
-def test_or_it_is_refused_by_name(round_trip, x, bounds, entry):
-    message = rf"{entry} is .*None for an open side.*enable 64-bit types"
-    with pytest.raises((ValueError, RuntimeError), match=message):
+def test_or_it_is_refused_with_the_advice_that_fits(
+    round_trip, x, bounds, entry, advice
+):
+    with pytest.raises((ValueError, RuntimeError)) as caught:
         jax.block_until_ready(round_trip(jnp.array(x), bounds))
+    message = re.search(rf"{re.escape(entry)} is .*", str(caught.value))[0]
+    assert [words for words in ADVICE if words in message] == advice
 
 
 def test_one_bad_start_in_a_batch_raises():
     start = jax.jit(jax.vmap(lambda x: through_parameters(x, (0, None))))
     with pytest.raises(
-        RuntimeError, match="k has an entry that is not strictly inside"
+        RuntimeError, match=r"k has an entry that is not strictly inside.*jarp\.fit"
     ):
         jax.block_until_ready(start(jnp.ones((5, 200)).at[3, 7].set(0)))
 
@@ -89,6 +97,8 @@ def test_64_bit_types_resolve_wide_bounds():
         assert through_parameters(jnp.array(3.0), (-1e9, None)) == pytest.approx(
             3, 1e-5
         )
+        with pytest.raises(ValueError, match=r"far away\.$"):
+            through_parameters(jnp.array(3.0), (-1e30, None))
 
 
 @pytest.mark.parametrize("round_trip", [through_parameters, through_a_vector])
@@ -109,7 +119,7 @@ def test_no_start_moves_in_silence(x, below, above):
     try:
         back = through_parameters(x, bounds)
     except ValueError as error:
-        assert "64-bit" in str(error)  # noqa: PT017
+        assert re.search(r"64-bit|jarp\.fit", str(error))  # noqa: PT017
     else:
         assert float(back) == pytest.approx(float(x), rel=0.01, abs=0)
 
@@ -122,5 +132,5 @@ def test_an_infinity_without_a_bound_is_no_fault():
 def test_a_traced_scale_must_be_positive():
     start = jax.jit(lambda size: jarp.parameters(jnp.ones(()), scale={"**": size})[0])
     assert start(2.0) == {"raw": 0.5}
-    with pytest.raises((ValueError, RuntimeError), match="<root> is not"):
+    with pytest.raises((ValueError, RuntimeError), match=r"<root> .*positive scale"):
         jax.block_until_ready(start(-2.0))

@@ -4,8 +4,8 @@ Rounding, bounds that are far away, and the edge of a transform's range can all 
 unconstrained value that means something else, or that no solver can move again.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from jarp_eqx._constraints._maps import ValueMap, widened
-from jarp_eqx._partition._arrays import gathered, has_tracers
+from jarp_eqx._partition._arrays import eager_if_concrete, gathered, has_tracers
 from jarp_eqx._text import entry_name
 
 # An entry has to come back, and to be able to move, to within this share of itself.
@@ -28,11 +28,10 @@ MANY = 8
 _PROBE = 2**-7
 # Under a trace, each name that an error may give has to be written beforehand.
 _MAX_NAMED = 100
+# Up to this distance from a bound, float32 still resolves a start of zero.
+_FAR = 100.0
 
-_FIX = (
-    "Start well inside the range, or from 0 if the value is as good as 0. Write None "
-    "for an open side, and not a huge number, or enable 64-bit types."
-)
+_OUTSIDE = "is not strictly inside its bounds{}"
 
 
 class Subject(NamedTuple):
@@ -121,50 +120,111 @@ def _try_start(value_map: ValueMap, x: Array, slack: ArrayLike | None) -> Start:
 _try_start_compiled = jax.jit(_try_start)
 
 
+class _Fault(NamedTuple):
+    """One way in which a start fails. `{}` in its text stands for the bounds."""
+
+    applies: ArrayLike  # for each entry
+    text: str
+    fix: str
+
+
+def _faults(start: Start, value_map: ValueMap, x: Array) -> list[_Fault]:
+    """Why entries may have been refused. The first that applies is the reason."""
+    is_wide = jnp.finfo(start.u.dtype).bits == 64
+    or_widen = "" if is_wide else ", or enable 64-bit types"
+    if value_map.transform is not None:
+        text = "is not strictly inside its transform's range, or is too near its edge"
+        return [_Fault(True, text, f"Start well inside that range{or_widen}")]
+    fix = "Give a positive scale near the size of a finite start"
+    badly_scaled = _Fault(
+        True, f"is not resolved in {start.u.dtype} with its scale", fix
+    )
+    if value_map.bounds is None:
+        return [badly_scaled]
+    x = widened(x)
+    lower, upper = (
+        jnp.broadcast_to(side, x.shape).astype(x.dtype)
+        for side in value_map.bounds.bounds().sides
+    )
+    distance = jnp.minimum(x - lower, upper - x)
+    is_tiny = (x != 0) & (jnp.abs(x) < _ACCURACY_AT_ZERO) & (lower < 0) & (upper > 0)
+    unresolved = f"is inside its bounds{{}}, but {start.u.dtype} loses it there"
+    return [
+        _Fault(~jnp.isfinite(x), _OUTSIDE, "Start from a finite value"),
+        badly_scaled._replace(applies=jnp.isinf(lower) & jnp.isinf(upper)),
+        _Fault((x < lower) | (x > upper), _OUTSIDE, "Start inside them, or widen them"),
+        _Fault(
+            (x == lower) | (x == upper),
+            _OUTSIDE,
+            "Start inside them, or hold it fixed. jarp.fit accepts a start on a bound",
+        ),
+        _Fault(
+            is_tiny & (distance < _FAR),
+            unresolved,
+            f"Start from 0 if it is as good as 0{or_widen}",
+        ),
+        _Fault(
+            distance > jnp.abs(x),
+            unresolved,
+            f"Write None for an open side, and not a bound far away{or_widen}",
+        ),
+        _Fault(True, unresolved, f"Start well inside them{or_widen}"),
+    ]
+
+
 def require_start(
     start: Start, value_map: ValueMap, x: Array, subject: Subject
 ) -> Array:
     """Give `start.u`, or raise. Under a trace, using the result is what raises."""
-    limits = "its bounds" if value_map.transform is None else "its transform's range"
-    if has_tracers(start.is_refused):
-        fault = (
-            f"is not strictly inside {limits}, or {start.u.dtype} cannot resolve it "
-            f"there. {_FIX}"
-        )
-        return error_at_entry(start.u, start.is_refused, subject, fault)
-    is_refused = gathered(start.is_refused)
-    if not is_refused.any():
+    is_traced = has_tracers(start.is_refused)
+    if not is_traced and not gathered(start.is_refused).any():
         return start.u
-    position = int(is_refused.argmax())
+    with eager_if_concrete((start, value_map, x)):
+        faults = _faults(start, value_map, x)
+        applies = [jnp.broadcast_to(fault.applies, x.shape) for fault in faults]
+        reasons = jnp.stack(applies).argmax(axis=0)
+    if is_traced:
+        texts = [f"{fault.text.format('')}. {fault.fix}." for fault in faults]
+        return error_at_entry(start.u, start.is_refused, subject, texts, reasons)
+    position = int(gathered(start.is_refused).argmax())
 
-    def at_entry(array: ArrayLike) -> np.inexact:
-        return np.broadcast_to(gathered(array), is_refused.shape).flat[position]
+    def at_entry(array: ArrayLike) -> Any:
+        return np.broadcast_to(gathered(array), x.shape).flat[position]
 
-    value, back = at_entry(x), at_entry(start.back)
-    is_inside = None
+    fault, limits = faults[at_entry(reasons)], ""
     if value_map.bounds is not None:
-        lower, upper = map(at_entry, value_map.bounds.bounds().sides)
-        limits, is_inside = f"{limits} [{lower!s}, {upper!s}]", lower < value < upper
-    elif value_map.transform is None:
-        limits, is_inside = "its scale", True
-    if is_inside is None:
-        fault = f"is not strictly inside {limits}, or is too near its edge to move"
-    elif is_inside:
-        fault = f"cannot be resolved in {start.u.dtype} with {limits}"
-    else:
-        fault, back = f"is not strictly inside {limits}", value
+        limits = " [{!s}, {!s}]".format(*map(at_entry, value_map.bounds.bounds().sides))
+    text = fault.text.format(limits)
     if not subject.is_hidden:
-        outcome = "" if str(back) == str(value) else f" (it comes back as {back!s})"
-        fault = f"is {value!s}, which {fault}{outcome}"
-    raise ValueError(f"{subject.entry(position)} {fault}. {_FIX}")
+        value, back = at_entry(x), at_entry(start.back)
+        has_moved = fault.text != _OUTSIDE and str(back) != str(value)
+        outcome = f" (it comes back as {back!s})" if has_moved else ""
+        text = f"is {value!s}, which {text}{outcome}"
+    raise ValueError(f"{subject.entry(position)} {text}. {fault.fix}.")
 
 
 def error_at_entry(
-    result: Array, is_wrong: Array, subject: Subject, fault: str
+    result: Array,
+    is_wrong: Array,
+    subject: Subject,
+    fault: str | Sequence[str],
+    reasons: Array | None = None,
 ) -> Array:
-    """`eqx.error_if`, with the name of the first entry that is wrong."""
-    if not 0 < is_wrong.size <= _MAX_NAMED:
-        message = f"{subject.name} has an entry that {fault}"
-        return eqx.error_if(result, is_wrong.any(), message)
-    messages = [f"{subject.entry(i)} {fault}" for i in range(is_wrong.size)]
-    return eqx.branched_error_if(result, is_wrong.any(), is_wrong.argmax(), messages)
+    """`eqx.error_if`, with the name of the first entry that is wrong.
+
+    If there are several faults, `reasons` has the index of each entry's own.
+    """
+    if not is_wrong.size:
+        return result
+    faults = [fault] if isinstance(fault, str) else fault
+    first = is_wrong.argmax()
+    index = 0 if reasons is None else reasons.ravel()[first]
+    if is_wrong.size <= _MAX_NAMED:
+        names = map(subject.entry, range(is_wrong.size))
+        index += first * len(faults)
+    else:
+        names = [f"{subject.name} has an entry that"]
+    messages = [f"{name} {text}" for name in names for text in faults]
+    # Under `vmap`, Equinox takes the largest index, also of members that are right.
+    index = jnp.where(is_wrong.any(), index, 0)
+    return eqx.branched_error_if(result, is_wrong.any(), index, messages)
