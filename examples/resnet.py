@@ -127,12 +127,11 @@ def for_finetuning(model, key):
     return jarp.replace(model, changes)
 
 
-def optimizer_for(model):
-    decayed = jarp.tree.find(model, {"**.weight": True, eqx.nn.BatchNorm: False})
+def make_optimizer():
     adamw = optax.adamw(
         optax.cosine_decay_schedule(2e-3, STEPS),
         weight_decay=0.05,
-        mask=lambda params: {key: key in decayed for key in params},
+        mask=lambda model: jarp.tree.mask(model, "**.weight", exclude=eqx.nn.BatchNorm),
     )
     return jarp.optimizer(adamw, exclude=FROZEN)
 
@@ -198,7 +197,7 @@ def main():
     training, held_out = digits()
     body, stats = load(load_file(hf_hub_download(REPOSITORY, "model.safetensors")))
     model = for_finetuning(body, jax.random.key(0))
-    optim = optimizer_for(model)
+    optim = make_optimizer()
     print(f"Held-out accuracy before: {accuracy(model, stats, *held_out):.3f}")
 
     run = train(start(model, stats, optim), optim, *training, until=SAVE_AT)

@@ -296,6 +296,22 @@ def inference_mode_wants() -> bool | None:
     return frame.f_locals["value"] if frame else True
 
 
+# optax
+
+
+def gradients_of_optax_wrapper() -> object:
+    """The gradients of the `MultiSteps` or `apply_if_finite` that calls us, or `None`.
+
+    Their error for a missing gradient arises outside the optimiser that they wrap, and
+    `MultiSteps` does not pass its own gradients on, so only the stack tells.
+    """
+    for frame in stack_frames():
+        name = frame.f_code.co_qualname
+        if name in ("MultiSteps.update", "apply_if_finite.<locals>.update"):
+            return frame.f_locals.get("updates")
+    return None
+
+
 # jaxtyping
 
 

@@ -123,7 +123,7 @@ def test_a_file_without_running_statistics_is_refused(weights):
 
 def test_only_the_weights_of_late_convolutions_and_the_head_decay(loaded):
     model = resnet.for_finetuning(loaded[0], jax.random.key(0))
-    optim = resnet.optimizer_for(model)
+    optim = resnet.make_optimizer()
     zeros = jax.tree.map(np.zeros_like, eqx.filter(model, eqx.is_array))
     updates, _ = eqx.filter_jit(optim.update)(zeros, optim.init(model), model)
     by_path = jarp.tree.find(updates, eqx.is_array)
@@ -138,7 +138,7 @@ def test_training_spares_the_frozen_stages_and_resumes_bit_for_bit(loaded, tmp_p
     images = np.random.default_rng(2).normal(size=(40, 3, 8, 8)).astype(np.float32)
     data = images, np.arange(40, dtype=np.int32) % 10
     model, other = (resnet.for_finetuning(body, jax.random.key(n)) for n in (0, 1))
-    optim = resnet.optimizer_for(model)
+    optim = resnet.make_optimizer()
 
     run = resnet.train(resnet.start(model, stats, optim), optim, *data, until=2)
     save_file(jarp.state_dict(run), tmp_path / "run")

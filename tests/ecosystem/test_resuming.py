@@ -1,14 +1,17 @@
 """The manual's two ways to save a run, resumed by a script that has changed since."""
 
+import re
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import models
 import numpy as np
 import optax
 import pytest
 from safetensors.flax import save_file
 from safetensors.numpy import load_file
-from support import assert_same
+from support import ROOT, assert_same
 
 import jarp_eqx as jarp
 
@@ -111,3 +114,78 @@ def test_training_other_arrays_needs_a_new_state(reload):
     resumed = reload(run, like, exclude="optim")
     assert_same(values(resumed), values(run))
     assert_same(resumed["optim"], like["optim"])
+
+
+# Release 0.2.0 wrote these files with the definitions below. Each holds a run after 3
+# steps, and "next" in the safetensors file is the model after one more.
+STORED = ROOT / "tests" / "stored" / "optimizer_0_2_0"
+CHOICE = {"exclude": ["net.head.weight[0,1]", "mesh.x[1]", "mesh.k[0]", "net.blocks.0"]}
+OPTIONS = CHOICE | {
+    "bounds": {"mesh.k": ([0, 1, 2], None)},
+    "tie": {"decays.1.fraction": "decays.0.fraction"},
+}
+INNER = optax.chain(
+    optax.clip_by_global_norm(1.0),
+    optax.adamw(0.1, weight_decay=0.5, mask=lambda p: jarp.tree.mask(p, "**.weight")),
+)
+
+
+def stored_model(seed):
+    return {
+        "net": models.net(seed),
+        "mesh": models.Mesh(jnp.arange(6.0).reshape(3, 2), [-1.0, 2, 3]),
+        "decays": [models.Decay(2, 0.25, seed), models.Decay(3, 0.25)],
+    }
+
+
+def stored_step(run, optim):
+    grads = jax.tree.map(jnp.cos, eqx.filter(run["model"], eqx.is_inexact_array))
+    updates, state = optim.update(grads, run["optim"], run["model"])
+    return {"model": eqx.apply_updates(run["model"], updates), "optim": state}
+
+
+def migrated(like, stored):
+    """Run the manual's own lines."""
+    text = (
+        (ROOT / "docs" / "training.md").read_text().split("Resume a run of 0.2.0")[-1]
+    )
+    names = {"jarp": jarp, "jax": jax, "np": np}
+    names |= {"like": like, "stored": stored, "choice": CHOICE}
+    exec(re.search(r"```py\n(.*?)```", text, re.DOTALL)[1], names)
+    return names["run"]
+
+
+@pytest.mark.parametrize("suffix", [".safetensors", ".eqx"])
+def test_a_run_of_0_2_0_takes_the_same_next_step(suffix):
+    optim = jarp.optimizer(INNER, **OPTIONS)
+    like = start(stored_model(1), optim)
+    stored = load_file(STORED.with_suffix(".safetensors"))
+    expected = {k: stored.pop(k) for k in list(stored) if k.startswith("next.")}
+    expected = jarp.load_state_dict({"next": like["model"]}, expected)["next"]
+    if suffix == ".eqx":
+        params, _ = jarp.parameters(like["model"], **OPTIONS)
+        old = like | {"optim": INNER.init(params)}
+        old = eqx.tree_deserialise_leaves(STORED.with_suffix(suffix), old)
+        with pytest.raises(ValueError, match=r"Resume a run of 0\.2\.0"):
+            stored_step(old, optim)
+        stored = jarp.state_dict(old)
+    with pytest.raises(ValueError, match=r"\.raw"):
+        jarp.load_state_dict(like, stored)
+    assert_same(stored_step(migrated(like, stored), optim)["model"], expected, 1e-6)
+
+
+def test_a_run_of_0_2_0_loads_directly_if_each_array_is_free_or_fixed():
+    stored = load_file(STORED.with_suffix(".safetensors"))
+    block = {"net": models.net(1)}
+    like = start(block, jarp.optimizer(INNER, select="net.blocks.1"))
+    run = jarp.load_state_dict(like, stored, select="optim.**.blocks.1")
+    moment = run["optim"][1][0].nu["net"].blocks[1].gain
+    np.testing.assert_array_equal(moment, stored["optim.1.0.nu.net.blocks.1.gain"])
+    assert moment.all()
+
+
+def test_a_state_for_the_free_entries_alone_is_not_broadcast():
+    model = {"x": jnp.ones((2, 2))}
+    state = ADAM.init(jarp.parameters(model, exclude="x[:, 0]")[0])
+    with pytest.raises(ValueError, match=r"(?s)mu\.x has the shape.*a run of 0\.2\.0"):
+        jarp.optimizer(ADAM, exclude="x[:, 0]").update(model, state, model)

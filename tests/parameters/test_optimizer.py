@@ -1,4 +1,6 @@
-"""`optimizer`, against the same optimiser on `parameters`."""
+"""`optimizer`, against plain optax, and against the optimiser on `parameters`."""
+
+import functools
 
 import equinox as eqx
 import jax
@@ -6,6 +8,8 @@ import jax.numpy as jnp
 import models
 import numpy as np
 import optax
+import optimistix as optx
+import paramax
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -96,7 +100,14 @@ def test_it_takes_the_path_of_the_optimiser_on_parameters(inner, grad, apply):
     )
     assert loss(model) < loss(MODEL) - 1
     assert_same(model, build(expected), rtol=1e-4)
-    assert_same(state, their_state, rtol=1e-3)
+    ours = jarp.state_dict(state)
+    for key, theirs in jarp.state_dict(their_state).items():
+        own = ours.pop(key.removesuffix(".raw"))
+        if key.endswith(".k.raw"):
+            assert own[1] == 0
+            own = own[::2]
+        assert_same(own, theirs, rtol=1e-3)
+    assert not ours
     for fixed in (lambda m: m.table, lambda m: m.k[1], lambda m: m.decays[0].offset):
         assert bits(fixed(model)) == bits(fixed(MODEL))
     assert bits(model.copy) == bits(model.k)
@@ -147,7 +158,7 @@ BOUNDS = [0, 0.1, -np.inf, 100, -1], [1, np.inf, -3, 104, 2]
 @jax.jit
 def pushed(x, steps):
     """Take these steps in the unconstrained values, whatever the slope there."""
-    inner = optax.stateless(lambda grads, params: {"x.raw": steps})
+    inner = optax.stateless(lambda grads, params: {"x": steps})
     optim = jarp.optimizer(inner, bounds={"x": BOUNDS})
     updates, _ = optim.update({"x": x}, inner.init(None), {"x": x})
     return eqx.apply_updates({"x": x}, updates)["x"], updates["x"]
@@ -261,7 +272,7 @@ def test_the_derivative_of_a_step_is_that_on_parameters(rate):
 def test_the_state_of_an_ensemble_does_not_broadcast_one_model(wrap):
     model, optim = models.Decay(), jarp.optimizer(ADAMW)
     state = optim.init(jarp.tree.stack([model] * 2))
-    with pytest.raises(ValueError, match=r"amplitude\.raw has the shape \(2,\)"):
+    with pytest.raises(ValueError, match=r"amplitude has the shape \(2,\)"):
         wrap(optim.update)(model, state, model)
 
 
@@ -358,26 +369,383 @@ def test_mistakes():
         optim.update(model, state)
     with pytest.raises(ValueError, match="offset is trained, but has no gradient"):
         optim.update(jarp.filter_grad(lambda d: d(1.0))(model), state, model)
-    with pytest.raises(ValueError, match=r"gradient of amplitude has the shape \(2,\)"):
+    with pytest.raises(ValueError, match=r"amplitude has the shape \(2,\).*map both"):
         optim.update(jarp.tree.stack([model] * 2), state, model)
-    with pytest.raises(ValueError, match=r"value_fn=.*jarp\.parameters"):
-        optim.update(model, state, model, value_fn=lambda d: d(1.0))
+    with pytest.raises(ValueError, match=r"gradient of fraction has the shape \(2,\)"):
+        optim.update(
+            eqx.tree_at(lambda d: d.fraction, model, jnp.ones(2)), state, model
+        )
+    sophia = jarp.optimizer(optax.contrib.sophia(0.1))
+    with pytest.raises(ValueError, match=r"obj_fn=.*jarp\.parameters"):
+        sophia.update(model, sophia.init(model), model, obj_fn=lambda d: d(1.0))
     with pytest.raises(ValueError, match=r"line search.*jarp\.parameters"):
         jarp.optimizer(optax.lbfgs()).init(model)
     with pytest.raises(ValueError, match=r"lookahead.*jarp\.parameters"):
         jarp.optimizer(optax.lookahead(ADAMW, 2, 0.5)).init(model)
     with pytest.raises(ValueError, match=r"(?s)'rtae'.*jarp\.optimizer gives"):
         jarp.optimizer(ADAMW, exclude="rtae").init(model)
-    with pytest.raises(ValueError, match="call init again"):
-        jarp.optimizer(ADAMW).update(model, state, model)
+    with pytest.raises(TypeError, match="call init again"):
+        optim.update(model, jarp.optimizer(ADAMW).init(model), model)
     scaled = {"a": jnp.ones(()), "b": jnp.ones(()), "factor": 2.0}
     tied = jarp.optimizer(ADAMW, tie={"b": lambda m: m["a"] * m["factor"]})
     with pytest.raises(TypeError, match="give init and update the whole model"):
         tied.init(eqx.filter(scaled, eqx.is_array))
     with pytest.raises(TypeError, match=r"such as optax\.adam\(1e-3\); got a function"):
         jarp.optimizer(optax.adam)
-    with pytest.raises(ValueError, match="Give masks and labels as functions"):
-        jarp.optimizer(optax.adamw(0.1, mask=jarp.tree.mask(MODEL))).init(MODEL)
+    with pytest.raises(TypeError, match="a tree of the model's form"):
+        jarp.optimizer(optax.adamw(0.1, mask=dict.fromkeys)).init(MODEL)
+    with pytest.raises(ValueError, match="Keep the outer one"):
+        jarp.optimizer(jarp.optimizer(ADAMW)).init(model)
     counts = {"a": jnp.array(1), "b": jnp.array(1), "w": jnp.ones(())}
     with pytest.raises(ValueError, match="b is tied, but no update"):
         jarp.optimizer(ADAMW, tie={"b": "a"}).init(counts)
+
+
+class Net(eqx.Module):
+    """Its fields are not in the order of their names, and it has no marker."""
+
+    q: eqx.nn.Linear
+    k: eqx.nn.Linear
+    norm: eqx.nn.LayerNorm
+    activation: object = jnp.tanh
+
+    def __call__(self, x):
+        return self.norm(self.activation(self.q(x))) @ self.k(x)
+
+
+KEYS = jax.random.split(jax.random.key(0))
+NET = Net(*(eqx.nn.Linear(3, 3, key=key) for key in KEYS), eqx.nn.LayerNorm(3))
+WEIGHTS, FUNCTIONS = eqx.partition(NET, eqx.is_array)
+
+
+def net_loss(net):
+    return (eqx.combine(net, FUNCTIONS)(jnp.arange(3.0)) - 1) ** 2
+
+
+def squares(tree):
+    return sum((x**2).sum() for x in map(jnp.asarray, jax.tree.leaves(tree)))
+
+
+def assert_as_inner(inner, model=WEIGHTS, grads=WEIGHTS, **extra):
+    """The same first state, and the same program for a step: so every bit agrees."""
+    ours = jarp.optimizer(inner)
+    state = inner.init(model)
+    assert_same(ours.init(model), state)
+    (program, shapes), (expected, their_shapes) = (
+        jax.make_jaxpr(functools.partial(x.update, **extra), return_shape=True)(
+            grads, state, model
+        )
+        for x in (ours, inner)
+    )
+    assert jax.tree.structure(shapes) == jax.tree.structure(their_shapes)
+    assert str(program) == str(expected)
+    assert_same(program.consts, expected.consts)
+
+
+@pytest.mark.parametrize(
+    "name",
+    """adabelief adadelta adafactor adagrad adam adamax adamw adan amsgrad fromage lamb
+    lars lion nadam novograd optimistic_adam_v2 radam rmsprop rprop sgd sign_sgd sm3
+    yogi ademamix dadapt_adamw dog muon prodigy schedule_free_adamw""".split(),  # noqa: SIM905
+)
+def test_with_nothing_declared_it_is_the_inner_optimiser(name):
+    assert_as_inner((getattr(optax, name, None) or getattr(optax.contrib, name))(0.1))
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [
+        optax.MultiSteps(ADAMW, 2),
+        optax.apply_if_finite(ADAMW, 2),
+        optax.inject_hyperparams(optax.adam)(0.1),
+        optax.flatten(ADAMW),
+        optax.chain(optax.add_noise(0.1, 0.5, key=0), optax.ema(0.9)),
+        optax.contrib.mechanize(ADAMW),
+        optax.contrib.sam(ADAMW, optax.sgd(0.1)),
+    ],
+)
+def test_with_nothing_declared_it_is_the_inner_wrapper(inner):
+    assert_as_inner(inner)
+
+
+def test_with_nothing_declared_nothing_is_refused():
+    assert_as_inner(optax.lbfgs(), value=1.0, grad=WEIGHTS, value_fn=net_loss)
+    pair = optax.LookaheadParams.init_synced(WEIGHTS)
+    assert_as_inner(optax.lookahead(ADAMW, 2, 0.5), pair)
+    assert_as_inner(DPSGD, grads=jarp.tree.stack([WEIGHTS] * 2))
+    for model in ({"a": 1.0}, {"n": jnp.arange(2)}, jnp.ones(2), {}, models.Plain()):
+        assert_as_inner(ADAMW, model, model)
+    norm, _ = eqx.nn.make_with_state(eqx.nn.BatchNorm)(2, "batch", mode="batch")
+    norm = eqx.filter(norm, eqx.is_array)
+    assert_as_inner(optax.lbfgs(), norm, norm, value=1.0, grad=norm, value_fn=squares)
+    adam, state = optax.adam(0.1), optax.adam(0.1).init(WEIGHTS)
+    assert_same(
+        jarp.optimizer(adam).update(WEIGHTS, state), adam.update(WEIGHTS, state)
+    )
+
+
+def is_norm(node):
+    return isinstance(node, eqx.nn.LayerNorm)
+
+
+def everywhere(tree):
+    return jax.tree.map(lambda _: True, tree)
+
+
+# Each leaves out `norm.weight`, and takes `q.weight`.
+MASKS = {
+    "class": lambda p: jax.tree.map(lambda x: not is_norm(x), p, is_leaf=is_norm),
+    "ndim": lambda p: jax.tree.map(lambda x: x.ndim > 1, p),
+    "key path": lambda p: jax.tree.map_with_path(lambda k, _: k[0].name != "norm", p),
+    "prefix": lambda _: Net(True, True, False, None),
+    "tree_at": lambda p: eqx.tree_at(lambda m: m.norm.weight, everywhere(p), False),
+    "jarp": lambda p: jarp.tree.mask(p, exclude=eqx.nn.LayerNorm),
+}
+
+
+def decayed_by(mask):
+    return optax.adamw(0.05, weight_decay=1.0, mask=mask)
+
+
+def frozen_by(mask):
+    groups = {"train": ADAMW, "freeze": optax.set_to_zero()}
+    label = lambda flag: "train" if flag else "freeze"  # noqa: E731
+    return optax.partition(groups, lambda p: jax.tree.map(label, mask(p)))
+
+
+@pytest.mark.parametrize("use", [decayed_by, frozen_by])
+@pytest.mark.parametrize("mask", MASKS.values(), ids=MASKS)
+def test_masks_and_labels_keep_their_meaning(use, mask):
+    inner = use(mask)
+    assert_as_inner(inner)
+    optim = jarp.optimizer(inner, exclude=["k.bias", "q.weight[0]"])
+    grads = jax.tree.map(jnp.zeros_like, WEIGHTS)
+    updates, _ = optim.update(grads, optim.init(NET), NET)
+    expected, _ = inner.update(grads, inner.init(WEIGHTS), WEIGHTS)
+    assert updates.q.weight[1:].all()
+    for still in (updates.norm.weight, updates.k.bias, updates.q.weight[0]):
+        assert not still.any()
+    assert_same(updates.q.weight[1:], expected.q.weight[1:])
+    assert_same((updates.k.weight, updates.norm), (expected.k.weight, expected.norm))
+
+
+@pytest.mark.parametrize("extra", [eqx.nn.Dropout(), {"rate": 0.5}, "name"])
+def test_a_whole_model_may_hold_what_optax_cannot_take(extra):
+    model, inner = [WEIGHTS, extra], decayed_by(jarp.tree.mask)
+    weights, optim = eqx.filter(model, eqx.is_array), jarp.optimizer(inner)
+    state = optim.init(weights)
+    expected = inner.update(weights, state, weights)
+    assert_same(optim.update(weights, state, model), expected)
+    if extra != {"rate": 0.5}:  # optax trains a float, in a tree with nothing else
+        assert_same(optim.init(model), state)
+
+
+def test_what_the_inner_optimiser_sees():
+    seen = []
+    spy = optax.stateless(lambda grads, values: seen.extend([grads, values]) or grads)
+    options = OPTIONS | {"exclude": [*OPTIONS["exclude"], "decays.1.fraction"]}
+    optim = jarp.optimizer(spy, **options | {"tie": {"copy": "k"}})
+    optim.update(jax.tree.map(jnp.ones_like, MODEL), optim.init(MODEL), MODEL)
+    grads, values = seen
+    assert jax.tree.structure(grads) == jax.tree.structure(values)
+    assert values.table is values.count is values.copy is None
+    assert values.decays[0].offset is values.decays[1].fraction is None
+    assert values.decays[0].amplitude == pytest.approx(np.log(2))
+    assert values.z == pytest.approx((1 + 2j) / 3)
+    assert_same(values.shares, biject_to(constraints.simplex).inv(MODEL.shares))
+    assert_same(values.k[::2], jnp.array([0, np.log(3)]), rtol=1e-6)
+    assert_same(grads.k, jnp.array([6.0, 0, 6]), rtol=1e-6)
+
+
+def test_a_gradient_moves_no_fixed_field_that_was_filtered_out_of_the_model():
+    model, optim = models.Plain(), jarp.optimizer(optax.sgd(1.0))
+    tree = {"free": model, "state": paramax.non_trainable(jnp.ones(()))}
+    weights = eqx.filter(tree, jarp.tree.mask(tree))
+    updates, _ = optim.update(tree, optim.init(weights), weights)
+    assert jax.tree.leaves(updates) == [-1]
+
+
+def test_a_mask_covers_a_fixed_field_that_select_names():
+    decay = optax.add_decayed_weights(1.0, lambda p: jarp.tree.mask(p, "*"))
+    optim, model = jarp.optimizer(decay, select="offset"), models.Decay(offset=3)
+    grads = jax.tree.map(jnp.zeros_like, model)
+    assert optim.update(grads, optim.init(model), model)[0].offset == 3
+    assert not jarp.tree.mask(model).offset
+
+
+def test_masks_and_labels_may_name_what_is_not_trained():
+    matrices = lambda p: jarp.tree.mask(p, ["**.weight", lambda x: x.ndim > 1])  # noqa: E731
+    groups = {"slow": decayed_by(matrices), "fast": optax.sgd(1.0)}
+    labels = lambda p: jarp.tree.label(p, {"**": "slow", "q": "fast"})  # noqa: E731
+    optim = jarp.optimizer(optax.partition(groups, labels), select="k.bias")
+    expected = jarp.optimizer(optax.adam(0.05), select="k.bias")
+    assert trained(NET, optim, 2, net_loss)[0] == trained(NET, expected, 2, net_loss)[0]
+
+
+@pytest.mark.parametrize("rule", ["**.raw", "decay.*.raw", {"decay": "*.raw"}])
+def test_a_pattern_names_the_unconstrained_values_as_it_does_in_params(rule):
+    decay = optax.add_decayed_weights(1.0, lambda p: jarp.tree.mask(p, exclude=rule))
+    optim, model = jarp.optimizer(decay), {"decay": models.Decay(2, 0.25), "w": MODEL.k}
+    zeros = jax.tree.map(jnp.zeros_like, model)
+    assert_same(
+        optim.update(zeros, optim.init(model), model)[0], zeros | {"w": MODEL.k}
+    )
+
+
+def test_init_takes_the_shapes_of_a_model():
+    optim = jarp.optimizer(ADAMW, **OPTIONS)
+    assert_same(optim.init(jax.eval_shape(lambda: MODEL)), optim.init(MODEL))
+
+
+def test_muon_gets_a_matrix_that_is_partly_fixed():
+    inner, grads = (
+        optax.contrib.muon(0.1, weight_decay=0.5),
+        jax.grad(net_loss)(WEIGHTS),
+    )
+    optim = jarp.optimizer(inner, exclude="k.weight[0]")
+    updates, _ = optim.update(grads, optim.init(NET), NET)
+    grads = eqx.tree_at(
+        lambda m: m.k.weight, grads, replace_fn=lambda g: g.at[0].set(0)
+    )
+    expected, _ = inner.update(grads, inner.init(WEIGHTS), WEIGHTS)
+    assert_same(updates.k.weight, expected.k.weight.at[0].set(0))
+
+
+def test_layers_of_a_stack_are_frozen_by_a_mask_of_one_flag_each():
+    model = {"blocks": jarp.tree.stack([NET] * 3), "head": jnp.ones(3)}
+    optim = jarp.optimizer(ADAMW, exclude="blocks.**[:2]")
+    cost = lambda m: squares(eqx.filter(m, eqx.is_array))  # noqa: E731
+    ours, state = trained(model, optim, 3, cost)
+    plain, _ = trained(model, ADAMW, 3, cost)
+    expected = [NET, NET, jarp.tree.take(plain["blocks"], 2)]
+    assert_same(ours, plain | {"blocks": jarp.tree.stack(expected)}, rtol=1e-6)
+    assert_same(jarp.tree.take(ours["blocks"], 1), NET)
+    weights = eqx.filter(model, eqx.is_array)
+    program = jax.make_jaxpr(optim.update)(weights, state, weights)
+    assert {x.size for x in program.consts} <= {3}
+    assert not {"gather", "scatter"} & {
+        *primitives(optim.update, weights, state, weights)
+    }
+
+
+@pytest.mark.parametrize("bounds", [None, (0, None), ([[0, 1], [-1, 2]], 9)])
+def test_what_a_fixed_entry_holds_or_gets_reaches_no_other(bounds):
+    model = {"x": jnp.array([[np.nan, 3], [4, -np.inf]])}
+    inner = optax.chain(optax.clip_by_global_norm(0.1), ADAMW)
+    options = {"exclude": ["x[0,0]", "x[1,1]"], "bounds": bounds and {"x": bounds}}
+    params, build = jarp.parameters(model, **options)
+    expected, _ = trained(params, inner, 3, lambda p: squares(build(p)))
+    ours, _ = trained(model, jarp.optimizer(inner, **options), 3, squares)
+    assert_same(ours, build(expected), rtol=1e-6)
+    assert ours["x"][0, 1] < 3
+
+
+@pytest.mark.parametrize(
+    ("options", "start", "edge"),
+    [
+        ({"bounds": {"**": (0, 1)}}, 0.5, 1),
+        ({"bounds": {"**": (1, None)}}, 2.0, 1),
+        ({"bounds": {"**": (-101, -100)}}, -100.5, -101),
+        ({"transform": {"**": biject_to(constraints.interval(-1, 1))}}, 0.5, 1),
+        ({"transform": {"**": biject_to(constraints.less_than(1))}}, 0.5, 1),
+    ],
+)
+def test_adam_brings_a_value_back_from_next_to_its_bound(options, start, edge):
+    optim = jarp.optimizer(optax.adam(1e-3), **options)
+    gaps = np.sign(start - edge) * abs(edge) * np.array([3e-7, 1e-6, 2e-5])
+
+    def step(carry, _):
+        x, state = carry
+        updates, state = optim.update(x - start, state, x)
+        return (x + updates, state), x
+
+    carry = jnp.float32(edge + gaps), optim.init(jnp.full(3, start))
+    (x, _), history = jax.lax.scan(step, carry, length=20_000)
+    assert (jnp.diff(jnp.abs(history[:2000] - edge), axis=0) > 0).all()
+    np.testing.assert_allclose(x, start, rtol=1e-3)
+
+
+def test_a_step_below_the_precision_of_the_dtype_is_not_enlarged():
+    optim = jarp.optimizer(optax.adam(1e-3), bounds={"**": (0, 1)})
+    x = jnp.array([0.25, 0.75, 0.99], "bfloat16")
+    assert_same(trained(x, optim, 3, jnp.sum)[0], x)
+
+
+@pytest.mark.parametrize("options", [{}, {"exclude": "k.bias"}])
+def test_a_state_of_plain_optax_resumes_from_the_leaves_of_equinox(tmp_path, options):
+    inner, optim = optax.adam(0.1), jarp.optimizer(optax.adam(0.1), **options)
+    weights = eqx.filter(NET, jarp.tree.mask(NET, **options))
+    _, state = inner.update(weights, inner.init(weights))
+    eqx.tree_serialise_leaves(tmp_path / "state.eqx", state)
+    loaded = eqx.tree_deserialise_leaves(tmp_path / "state.eqx", optim.init(NET))
+    assert_same(optim.update(weights, loaded, NET)[1], inner.update(weights, state)[1])
+
+
+def test_optimistix_takes_it():
+    cost = lambda d, _: (d.amplitude - 2) ** 2 + (d.fraction - d.offset) ** 2  # noqa: E731
+    solver = optx.OptaxMinimiser(jarp.optimizer(optax.adam(0.05)), 1e-6, 1e-6)
+    best = optx.minimise(cost, solver, models.Decay(offset=0.25), max_steps=2000).value
+    assert_same(best, models.Decay(2, 0.25, 0.25), rtol=1e-3)
+    assert best.offset == 0.25
+
+
+def test_a_schedule_free_state_gives_the_model_to_evaluate():
+    inner = optax.contrib.schedule_free_adamw(0.1)
+    ours, theirs = (
+        optax.contrib.schedule_free_eval_params(state, model)
+        for optim in (jarp.optimizer(inner), inner)
+        for model, state in [trained(WEIGHTS, optim, 3, net_loss)]
+    )
+    assert_same(ours, theirs)
+
+
+@pytest.mark.parametrize("wrapper", [optax.MultiSteps, optax.apply_if_finite])
+def test_a_wrapper_on_the_outside_works_or_says_where_it_goes(wrapper):
+    model, cost = models.Decay(offset=1), lambda d: d(1.0)
+    outside = wrapper(jarp.optimizer(ADAMW), 2)
+    with pytest.raises(ValueError, match="put it inside"):
+        trained(model, outside, 1, cost, jarp.filter_grad)
+    inside = jarp.optimizer(wrapper(ADAMW, 2))
+    expected, _ = trained(model, inside, 4, cost, jarp.filter_grad)
+    assert_same(trained(model, outside, 4, cost)[0], expected, rtol=1e-6)
+
+
+DPSGD = optax.contrib.dpsgd(0.1, l2_norm_clip=0.5, noise_multiplier=1.0, key=0)
+
+
+def test_dpsgd_clips_each_example_in_the_unconstrained_values():
+    model, times = models.Decay(2, 0.25, 1), jnp.arange(4.0)
+    each = lambda f, x: jax.vmap(jax.grad(f), (None, 0))(x, times)  # noqa: E731
+    params, build = jarp.parameters(model)
+    grads = each(lambda p, t: build(p)(t) ** 2, params)
+    steps, _ = DPSGD.update(grads, DPSGD.init(params))
+    optim = jarp.optimizer(DPSGD)
+    updates, _ = optim.update(
+        each(lambda m, t: m(t) ** 2, model), optim.init(model), model
+    )
+    expected = build(optax.apply_updates(params, steps))
+    assert_same(eqx.apply_updates(model, updates), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "tie",
+    [
+        {"z": lambda m: jnp.exp(1j * m["x"])},
+        {"x": lambda m: jnp.angle(m["z"])},
+        {"x": lambda m: m["z"].imag, "w": lambda m: 1j * m["z"]},
+    ],
+)
+def test_complex_and_real_values_that_are_tied_all_descend(tie):
+    def cost(m):
+        return jnp.abs(m["z"] - 1j) ** 2 + jnp.abs(m["w"] + 2j) ** 2 + m["x"] ** 2 / 9
+
+    def conjugated(f):
+        return lambda x: optax.tree.conj(jax.grad(f)(x))
+
+    start = {"x": jnp.float32(0.5), "z": jnp.complex64(1 + 1j), "w": jnp.complex64(1)}
+    params, build = jarp.parameters(start, tie=tie)
+    sgd = optax.sgd(0.05)
+    expected, _ = trained(params, sgd, 5, lambda p: cost(build(p)), conjugated)
+    model, _ = trained(build(params), jarp.optimizer(sgd, tie=tie), 5, cost, conjugated)
+    assert cost(model) < cost(build(params))
+    assert_same(model, build(expected), rtol=1e-5)

@@ -5,11 +5,20 @@ parts that each rule names. All the rules are merged into one trie, which is wal
 beside the tree, so that a rule for each leaf still takes linear time.
 """
 
+import contextvars
 import dataclasses
 import difflib
 import heapq
 import re
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    Callable,
+    Container,
+    Hashable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from typing import Any, NamedTuple, TypeAlias
 
 import equinox as eqx
@@ -18,7 +27,7 @@ from jaxtyping import PyTree
 
 from jarp_eqx._internals import ask_predicate
 from jarp_eqx._partition._arrays import is_python_number
-from jarp_eqx._paths._parts import Part, child_path, is_small, subtree
+from jarp_eqx._paths._parts import RAW, Part, child_path, is_small, subtree
 from jarp_eqx._text import described, short
 
 # A pattern, a class, or a predicate on array leaves.
@@ -26,6 +35,10 @@ RuleLike: TypeAlias = str | type | Callable[[Any], object]
 # `{rule: value}`. The keys are `Any`, since type checkers let no `dict[str, ...]` pass
 # for a mapping with wider keys.
 ByRule = Mapping[Any, Any]
+
+# Set while `optimizer` runs its inner optimiser, to the paths of the arrays that are
+# unconstrained. Masks and labels there get `None` for each array that is not trained.
+IN_OPTIMIZER = contextvars.ContextVar[Container[str] | None]("raw_paths", default=None)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -195,7 +208,9 @@ def flat_key(all_parts: Sequence[Part], part: Part, *endings: str) -> str:
 
 
 def _is_masked(part: Part) -> bool:
-    """Whether optax put this in the place of an array that is in another group."""
+    """Whether this stands for an array of another group in optax, or a fixed one."""
+    if part.value is None:
+        return IN_OPTIMIZER.get() is not None
     return type(part.value).__name__ == "MaskedNode"
 
 
@@ -290,6 +305,8 @@ def _enter(
                 _reach(after, node, may_train)
         before, path = after, child_path(path, text)
         stops.append((path, after))
+    if path in (IN_OPTIMIZER.get() or ()):  # "**.raw" names it, as it does in `params`
+        stops.append((path, _step(before, RAW)))
     return stops
 
 

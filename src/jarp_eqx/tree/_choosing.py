@@ -9,6 +9,7 @@ from jarp_eqx._partition._arrays import flatten
 from jarp_eqx._partition._optree import flatten_in_order
 from jarp_eqx._paths._parts import Part, parts, same_path, shown
 from jarp_eqx._paths._rules import (
+    IN_OPTIMIZER,
     ByRule,
     RuleLike,
     covered,
@@ -83,7 +84,8 @@ def mask(tree: _T, /, select: Selection = "**", *, exclude: Selection = ()) -> _
     Args:
         tree: Any PyTree, such as a model or its `params`.
         select: Patterns, classes or predicates. They choose the floating and complex
-            arrays that they cover. A fixed field is chosen only by its exact name.
+            arrays that they cover. A fixed field is chosen only by its exact name,
+            or inside an `optimizer` that trains it.
         exclude: What to leave `False` nevertheless.
 
     Raises:
@@ -96,6 +98,8 @@ def mask(tree: _T, /, select: Selection = "**", *, exclude: Selection = ()) -> _
         (True, False)
     """
     all_parts = parts(tree)
+    if IN_OPTIMIZER.get() is not None:  # there a fixed field is `None`, or is trained
+        all_parts = [part._replace(is_fixed_field=False) for part in all_parts]
     choices, _ = select_leaves(all_parts, select, exclude, "mask", is_inexact_array)
     for index, choice in choices.items():
         if choice is not True:
