@@ -131,6 +131,43 @@ def optimizer_step():
     compare("a step with `optimizer`, 20 layers with bounds", contenders)
 
 
+def frozen_rows():
+    x, stack = jnp.ones((64, 128)), jarp.tree.stack(_layers(Layer, 20, 128))
+
+    def loss(stack):
+        return jnp.mean(
+            jax.lax.scan(lambda x, layer: (layer(x), None), x, stack)[0] ** 2
+        )
+
+    contenders = {
+        "ours": _usual_loop(stack, jarp.optimizer(OPTIMISER, exclude="**[:2]"), loss),
+        "plain optax": _usual_loop(stack, OPTIMISER, loss),
+    }
+    compare("a step with `optimizer`, 2 of 20 stacked layers frozen", contenders)
+
+
+def optimizer_trace():
+    def tracing(model, optim):
+        def step(model, state):
+            updates, state = optim.update(model, state, model)
+            return eqx.apply_updates(model, updates), state
+
+        state = optim.init(model)
+        # A new function each time, or JAX would find the trace in its cache.
+        return lambda: jax.make_jaxpr(lambda *args: step(*args))(model, state)
+
+    for case, cls in {
+        "unmarked": Layer,
+        "a third bounded, a third fixed": Marked,
+    }.items():
+        model = [*_layers(cls, 333, 2), jnp.ones(2)]
+        contenders = {
+            "ours": tracing(model, jarp.optimizer(OPTIMISER)),
+            "plain optax": tracing(model, OPTIMISER),
+        }
+        compare(f"tracing a step for 1,000 arrays, {case}", contenders, rounds=5)
+
+
 def many_leaves():
     def taking_apart(leaves):
         layers = _layers(Marked, leaves // 3, 2)

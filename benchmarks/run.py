@@ -25,7 +25,7 @@ def importing():
 
 GROUPS = {
     "calls": [calls.filter_jit, calls.donation, calls.numpy_batch, calls.classes],
-    "optimizer": [fitting.optimizer_step],
+    "optimizer": [fitting.optimizer_step, fitting.frozen_rows, fitting.optimizer_trace],
     "parameters": [fitting.training_step, fitting.many_leaves],
     "uncertainty": [uncertainty.many_fits, uncertainty.large_fit],
     "ravel": [flat.warm_calls, flat.many_leaves],
