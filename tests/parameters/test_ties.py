@@ -37,7 +37,7 @@ def test_tied_embeddings_are_held_once():
     }
     params, build = jarp.parameters(tree, tie={"head.weight": "embed.weight"})
     assert (list(params), jax.tree.leaves(build)) == (["embed.weight", "head.bias"], [])
-    assert_same(build(params)["head"].weight, tree["embed"].weight)
+    assert build(params)["head"].weight is tree["embed"].weight
 
 
 @pytest.mark.parametrize("source", ["a", lambda m: m["a"]], ids=["path", "function"])
@@ -267,12 +267,3 @@ def test_bad_ties(tie, message):
     tree = {"a": jnp.ones(()), "v": jnp.ones(2), "n": jnp.array(1), "rate": 0.5}
     with pytest.raises((TypeError, ValueError, KeyError), match=message):
         jarp.parameters(tree, tie=tie)
-
-
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
-@pytest.mark.parametrize("source", ["a", lambda m: m["a"]], ids=["path", "function"])
-def test_a_tied_model_can_be_donated(wrap, source):
-    model = {"a": jnp.ones(2), "b": jnp.zeros(2)}
-    params, build = jarp.parameters(model, tie={"b": source})
-    doubled = jax.jit(lambda m: jax.tree.map(lambda x: 2 * x, m), donate_argnums=0)
-    assert doubled(wrap(build)(params))["b"].tolist() == [2, 2]

@@ -204,7 +204,7 @@ def _fitted(tie: Tie, path: str, value: PyTree, array_type: ArrayType) -> Array:
         fix = "Tie it with a function that transposes, reshapes or broadcasts"
         raise tie.error(path, fault, fix)
     if isinstance(value, jax.Array) and value.dtype == dtype:
-        return value.copy()  # a model that holds one buffer twice cannot be donated
+        return value
     if kind_rank(jnp.result_type(value)) > kind_rank(dtype):
         fault = f"which gives {jnp.result_type(value)}, but it is {dtype}"
         raise tie.error(path, fault, "Tie it with a function that casts")
