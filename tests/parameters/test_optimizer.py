@@ -14,6 +14,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jax.sharding import AxisType, NamedSharding
+from jaxtyping import Int
 from numpyro.distributions import biject_to, constraints
 from support import assert_same, counted, primitives
 
@@ -32,7 +33,7 @@ class Model(jarp.Module):
     copy: jax.Array = jarp.array()
     z: jax.Array = jarp.array(default=1 + 2j)
     table: jax.Array = jarp.array(trainable=False, default=[1 / 3, -0.0])
-    count: jax.Array = jarp.array(default=7)
+    count: Int[jax.Array, ""] = jarp.array(default=7)
 
 
 MODEL = Model(
@@ -100,8 +101,8 @@ def test_it_takes_the_path_of_the_optimiser_on_parameters(inner, grad, apply):
     )
     assert loss(model) < loss(MODEL) - 1
     assert_same(model, build(expected), rtol=1e-4)
-    ours = jarp.state_dict(state)
-    for key, theirs in jarp.state_dict(their_state).items():
+    ours = jarp.state_dict(state, exclude="__static__")
+    for key, theirs in jarp.state_dict(their_state, exclude="__static__").items():
         own = ours.pop(key.removesuffix(".raw"))
         if key.endswith(".k.raw"):
             assert own[1] == 0
@@ -595,6 +596,17 @@ def test_a_pattern_names_the_unconstrained_values_as_it_does_in_params(rule):
 def test_init_takes_the_shapes_of_a_model():
     optim = jarp.optimizer(ADAMW, **OPTIONS)
     assert_same(optim.init(jax.eval_shape(lambda: MODEL)), optim.init(MODEL))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_a_whole_number_in_an_array_field_is_no_frozen_start(wrap):
+    model = [models.Plain(5), jnp.ones(())]
+    with pytest.raises(TypeError, match=r"optimizer: 0\.x is int32.*5\.0.*exclude="):
+        wrap(jarp.optimizer(ADAMW).init)(model)
+    meant = jarp.optimizer(ADAMW, exclude="0.x")
+    after, _ = trained(model, meant, 1, lambda m: m[0].x * m[1])
+    assert_same(after[0], model[0])
+    assert after[1] < 1
 
 
 def test_muon_gets_a_matrix_that_is_partly_fixed():

@@ -14,6 +14,7 @@ from jarp_eqx._parameters._parameters import Plan, checked_start, plan_parameter
 from jarp_eqx._parameters._unconstrained import Unconstrained
 from jarp_eqx._partition._arrays import has_tracers, is_shaped
 from jarp_eqx._paths._parts import leaf_parts, marked_fields, never, parts, shown
+from jarp_eqx._paths._passed_over import reusable
 from jarp_eqx._paths._rules import IN_OPTIMIZER, ByRule
 from jarp_eqx._paths._selection import Selection, is_inexact_array, is_inexact_leaf
 from jarp_eqx._text import noting
@@ -97,8 +98,7 @@ def optimizer(
         )
     wrapped = optax.with_extra_args_support(inner)
     # The rules are read on every step, and a generator would be empty the second time.
-    select = list(select) if isinstance(select, Iterator) else select
-    exclude = list(exclude) if isinstance(exclude, Iterator) else exclude
+    select, exclude = reusable(select), reusable(exclude)
     options = {"bounds": bounds, "scale": scale, "transform": transform, "tie": tie}
     selects_all = isinstance(select, str) and select == "**"
     excludes_none = isinstance(exclude, tuple | list) and not exclude
