@@ -18,6 +18,9 @@ from jarp_eqx._classes._derived import forget
 from jarp_eqx._classes._fields import array, auto, field, static
 from jarp_eqx._classes._replace import replace
 from jarp_eqx._classes._storage import open_boxes_on_read
+from jarp_eqx._internals import is_generated
+from jarp_eqx._partition._arrays import flatten
+from jarp_eqx._partition._metadata import is_flat
 from jarp_eqx._paths._parts import hidden_fields
 from jarp_eqx._typecheck import Hint, annotations_of, enclosing_names
 from jarp_eqx.tree._describe import describe
@@ -138,6 +141,15 @@ class ModuleMeta(EquinoxMeta):
             _box_every_field(cls)
         return cls
 
+    if not TYPE_CHECKING:  # a visible `__call__` would hide each class's constructor
+
+        def __call__(cls, /, *args: object, **kwargs: object) -> object:
+            # Equinox flattens the arguments of a generated `__init__`, and a cycle
+            # there would break JAX for the whole process.
+            if is_generated(cls.__init__):
+                flatten([*args, *kwargs.values()], is_flat)
+            return super().__call__(*args, **kwargs)
+
 
 class Module(eqx.Module, metaclass=ModuleMeta):
     """An `equinox.Module` whose annotated fields are checked at construction.
@@ -146,9 +158,8 @@ class Module(eqx.Module, metaclass=ModuleMeta):
     An axis name means the same size in all the fields. `class A(Module, kw_only=True)`
     makes the fields of `A` keyword-only. In a notebook, an instance shows as a table.
 
-    As in Equinox, the constructor does not guard against an argument that contains
-    itself. An instance of a generic class, such as `Pair[int](...)`, loses its
-    `__orig_class__` in a copy or a transform.
+    An instance of a generic class, such as `Pair[int](...)`, loses its `__orig_class__`
+    in a copy or a transform.
 
     Examples:
         >>> class Line(jarp.Module):
