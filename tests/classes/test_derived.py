@@ -1,3 +1,4 @@
+import dataclasses
 import gc
 import pickle
 import types
@@ -61,6 +62,39 @@ def test_it_follows_every_kind_of_change():
     assert rod.mass == 2
     rod.mass.delete()  # as donation does
     assert rod.mass == 2
+
+
+def holding(value, marker, read):
+    class Holder(eqx.Module):
+        x: object = marker()
+        result = jarp.derived(lambda self: RUNS.append(None) or read(self.x))
+
+    return Holder(value)
+
+
+@pytest.mark.parametrize(
+    ("marker", "item"), [(eqx.field, ONE), (jarp.array, ONE), (jarp.static, 1)]
+)
+def test_it_follows_the_order_of_a_dict(marker, item):
+    holder = holding([{"a": item, "b": item}], marker, lambda x: "".join(x[0]))
+    assert (holder.result, holder.result, len(RUNS)) == ("ab", "ab", 1)
+    holder.x[0]["a"] = holder.x[0].pop("a")
+    assert holder.result == "ba"
+
+
+@dataclasses.dataclass
+class Noted:
+    note: float = dataclasses.field(compare=False)
+
+
+@pytest.mark.parametrize(
+    "marker", [jarp.static, jarp.auto, eqx.field, lambda: eqx.field(static=True)]
+)
+def test_it_follows_a_field_that_is_not_compared(marker):
+    holder = holding(Noted(1.0), marker, lambda x: x.note)
+    assert (holder.result, holder.result, len(RUNS)) == (1, 1, 1)
+    holder.x.note = 3.0
+    assert holder.result == 3
 
 
 def test_under_transforms_it_is_right_and_traced_once():

@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from models import Plain
-from support import assert_same, counted
+from support import assert_same, counted, run_python
 
 import jarp_eqx as jarp
 
@@ -185,6 +185,59 @@ def test_copies_see_a_change_in_place_and_then_go_their_own_way():
     ]
     module.meta.append(3)
     assert [other.meta for other in copies] == [[1, 2]] * 3
+
+
+@dataclasses.dataclass
+class Noted:
+    note: object = dataclasses.field(compare=False)
+
+
+@pytest.mark.parametrize("name", ["meta", "either"])
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: ({"k": x},)])
+def test_copies_see_a_change_to_a_field_that_is_not_compared(name, wrap):
+    def note(module):
+        return jax.tree.leaves(getattr(module, name))[0].note
+
+    noted = Noted(1.0)
+    module = Plain(**{name: wrap(noted)})
+    structure = jax.tree.structure(module)
+    for route in (lambda m: jax.tree.map(jnp.sin, m), copy.copy, through_a_pickle):
+        noted.note += 2.0
+        assert note(route(module)) == noted.note
+    assert jax.tree.structure(module) == structure
+
+
+def through_a_pickle(module):
+    return pickle.loads(pickle.dumps(module))
+
+
+def test_an_argument_that_contains_itself_is_refused_and_leaves_jax_usable():
+    run_python("""
+        import jax, jax.numpy as jnp, models, pytest
+
+        cycle = {"a": 1, "b": 2}
+        cycle["self"] = cycle
+        for call in (
+            lambda: models.layer(name=cycle),
+            lambda: models.layer(gain=cycle),
+            lambda: models.Config(cycle),
+            lambda: setattr(models.layer(), "name", cycle),
+            lambda: setattr(models.layer(), "gain", cycle),
+        ):
+            with pytest.raises(RecursionError, match="contains itself"):
+                call()
+            assert jax.jit(lambda t: t["x"] + t["y"])({"x": 1, "y": 2}) == 3
+    """)
+
+
+def test_an_own_init_takes_arguments_that_are_no_pytrees():
+    class Count(jarp.Module):
+        n: int
+
+        def __init__(self, items):
+            self.n = len(items)
+
+    assert Count({1: "keys that", "2": "cannot be sorted"}).n == 2
 
 
 class Marked(eqx.Module):

@@ -2,19 +2,26 @@
 
 import contextlib
 import math
-import operator
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, NamedTuple, NoReturn, Self, TypeVar, overload
 
+import equinox as eqx
 import jax
 import jax.core
 import numpy as np
 from jaxtyping import PyTree
 
+from jarp_eqx._classes._storage import MutableBox
 from jarp_eqx._internals import is_of_current_trace
-from jarp_eqx._partition._arrays import has_tracers, is_deleted
-from jarp_eqx._partition._metadata import is_trackable
-from jarp_eqx._partition._skeleton import split
+from jarp_eqx._partition._arrays import flatten, has_tracers, is_deleted
+from jarp_eqx._partition._metadata import (
+    contents,
+    has_parts,
+    has_same_items,
+    is_trackable,
+)
+from jarp_eqx._partition._optree import SORTED_DICTS
+from jarp_eqx._partition._skeleton import module_fields, split_leaves
 
 _T = TypeVar("_T")
 
@@ -43,7 +50,10 @@ class _Snapshot:
 
     def __init__(self, tree: PyTree, max_bytes: float = math.inf) -> None:
         # The key contains id()s, so the skeleton keeps those objects alive.
-        self.arrays, self.skeleton = split(tree)
+        # That key ignores the order of dicts, and fields with `compare=False`.
+        self.held: list[object] = []
+        self.arrays, self.skeleton = split_leaves(*flatten(tree, self._note))
+        self.held += self.arrays
         metadata = self.skeleton.metadata
         on_host = [x for x in self.arrays if isinstance(x, np.ndarray)]
         self.is_complete = (
@@ -54,15 +64,29 @@ class _Snapshot:
         )
         if self.is_complete:
             # A NumPy array can be changed in place, which only its contents show.
-            contents = [(x.shape, hash(x.tobytes())) for x in on_host]
-            self.key = self.skeleton.key(), contents
+            digests = [(x.shape, hash(x.tobytes())) for x in on_host]
+            self.key = self.skeleton.key(), digests
+
+    def _note(self, node: Any) -> bool:
+        cls = type(node)
+        if cls in SORTED_DICTS:
+            self.held += node
+        elif eqx.Module in cls.__mro__:  # far quicker than `isinstance` on an ABC
+            for name, value in vars(node).items():
+                if type(value) is MutableBox:
+                    self.held += value.contents
+                elif module_fields(cls).get(name) and has_parts(type(value)):
+                    self.held += contents(value)
+        elif not jax.tree_util.is_tree_node(cls) and has_parts(cls):
+            self.held += contents(node)
+        return False
 
     def matches(self, other: "_Snapshot") -> bool:
         return (
             self.is_complete
             and other.is_complete
             and self.key == other.key
-            and all(map(operator.is_, self.arrays, other.arrays))
+            and has_same_items(self.held, other.held)
         )
 
 

@@ -19,8 +19,10 @@ from jarp_eqx._partition._metadata import (
     Box,
     atoms,
     can_change,
+    contents,
     detach,
     fingerprint,
+    has_changing_atoms,
     has_same_items,
     is_flat,
     is_hashable,
@@ -42,19 +44,31 @@ class MutableBox(Box):
     snapshot. Users see `live`, which belongs to the one module that holds it.
     """
 
-    __slots__ = ("holder", "is_nested", "live")
+    __slots__ = ("contents", "has_changing_atoms", "holder", "is_nested", "live")
     in_use = False  # until there is one, flatten need not look for any
 
     def __init__(self, live: object) -> None:
         MutableBox.in_use = True
         super().__init__(detach(live))
         self.live, self.is_nested = live, not is_flat(live)
+        self.contents = contents(live) if self.is_nested else []
+        self.has_changing_atoms = has_changing_atoms(live)
         self.holder: weakref.ref[Any] | None = None
 
     def is_held_by(self, module: eqx.Module) -> bool:
         if self.holder is None:  # the first to ask is the module it was made for
             self.holder = weakref.ref(module)
         return self.holder() is module
+
+    def is_outdated(self, module: eqx.Module) -> bool:
+        """Whether the value that this module shows differs from the snapshot."""
+        if self.has_changing_atoms and fingerprint(self.value) != self.key:
+            return True
+        if not self.is_held_by(module):
+            return False
+        if self.is_nested:
+            return not has_same_items(contents(self.live), self.contents)
+        return not has_same_items(self.live, self.value)
 
 
 def refuse_arrays(metadata: object, subject: str) -> None:
@@ -105,14 +119,8 @@ def _hold(module: eqx.Module, name: str, live: object) -> None:
 def _notice_changes(module: eqx.Module, state: dict[str, object]) -> None:
     """Give a new box to each value that was changed in place."""
     for name, stored in list(state.items()):
-        if type(stored) is not MutableBox:
-            continue
-        current = stored.live if stored.is_held_by(module) else stored.value
-        is_untouched = not stored.is_nested and (
-            current is stored.value or has_same_items(current, stored.value)
-        )
-        if not is_untouched and fingerprint(current) != stored.key:
-            _hold(module, name, current)
+        if type(stored) is MutableBox and stored.is_outdated(module):
+            _hold(module, name, _open(module, name, stored))
 
 
 def _open(module: eqx.Module, name: str, stored: MutableBox) -> object:

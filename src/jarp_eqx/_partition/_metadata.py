@@ -28,6 +28,7 @@ _T = TypeVar("_T")
 # Two values of one of these types are interchangeable when they are `==`.
 EXACT_TYPES = frozenset({str, int, bool, bytes, type(None)})
 _LONG = 32  # items, from which on a collection takes the fast paths of `is_flat`
+_END = object()  # closes a container in a list of `contents`
 _DICTS = (collections.OrderedDict, collections.defaultdict, dict)
 _CONTAINERS = (*_DICTS, tuple, list, set, frozenset, slice)
 _IMMUTABLE = (
@@ -106,7 +107,7 @@ def is_flat(value: Any) -> bool:
 
 
 def has_same_items(a: Any, b: Any) -> bool:
-    """Whether two `is_flat` collections hold the very same objects."""
+    """Whether two collections hold the very same objects."""
     if len(a) != len(b) or not all(map(operator.is_, a, b)):
         return False
     return type(a) is not dict or all(map(operator.is_, a.values(), b.values()))
@@ -209,7 +210,12 @@ def _holds_mutable_container(value: object) -> bool:
 
 def can_change(value: object) -> bool:
     """Whether the fingerprint of this very object may be another one later."""
-    return _holds_mutable_container(value) or not all(map(_is_constant, atoms(value)))
+    return _holds_mutable_container(value) or has_changing_atoms(value)
+
+
+def has_changing_atoms(value: object) -> bool:
+    """Whether a fingerprint may change although the `contents` are the same objects."""
+    return not all(map(_is_constant, atoms(value)))
 
 
 def _is_constant(atom: object) -> bool:
@@ -251,6 +257,24 @@ def detach(value: _T) -> _T:
     if cls.__dictoffset__ and vars(value) is value:  # a dict that is its own `__dict__`
         object.__setattr__(copy, "__dict__", copy)
     return copy
+
+
+def contents(value: Any) -> list[object]:
+    """Every object that `detach` would put into a copy, in order and with its place.
+
+    Unlike a fingerprint, it takes in `compare=False` fields and other attributes. While
+    it lists the very same objects, a copy that was made earlier is still true.
+    """
+    if not _holds_mutable_container(value):
+        return [value]
+    is_container = isinstance(value, _CONTAINERS)
+    items = [*_parts(value)] if is_container else []
+    if type(value) not in _CONTAINERS:
+        attributes = attributes_of(value)
+        items += [*attributes, *attributes.values()]
+    if not EXACT_TYPES.issuperset(map(type, items)):
+        items = [inner for item in items for inner in contents(item)]
+    return [type(value), *items, _END]
 
 
 def attributes_of(value: object) -> dict[str, object]:
