@@ -117,8 +117,11 @@ class Table:
     """Rows that print as aligned text, and as HTML in a notebook.
 
     Only the first `limit` rows are read, until `to_dict` asks for the others. The last
-    `num_numeric` columns hold numbers.
+    `num_numeric` columns hold numbers. A table that is cut may show `chosen_rows` in
+    place of the first, and say in a `hint` how to see the rest.
     """
+
+    hint = ""
 
     def __init__(
         self,
@@ -128,10 +131,13 @@ class Table:
         summary: str = "",
         num_numeric: int = 1,
         limit: int = 50,
+        *,
+        chosen_rows: Iterable[Sequence[object]] | None = None,
+        hint: str = "",
     ) -> None:
         self.header, self.total_rows = header, total_rows
-        self.summary, self.num_numeric = summary, num_numeric
-        first = list(itertools.islice(read_rows(), limit))
+        self.summary, self.num_numeric, self.hint = summary, num_numeric, hint
+        first = list(itertools.islice(chosen_rows or read_rows(), limit))
         self.rows = [tuple(map(_text_of, row)) for row in first]
         self._read_rows = read_rows if total_rows > limit else first.copy
 
@@ -151,7 +157,7 @@ class Table:
 
     def _footer(self) -> list[str]:
         rest = self.total_rows - len(self.rows)
-        lines = [f"... and {rest:,} more rows" if rest else "", self.summary]
+        lines = [f"... and {rest:,} more rows{self.hint}" if rest else "", self.summary]
         return list(filter(None, lines))
 
     def _sides(self) -> list[str]:

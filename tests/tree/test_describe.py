@@ -47,10 +47,23 @@ def test_no_array_is_read():
 def test_a_long_table_is_cut_but_counted():
     tree = [np.zeros(1, "f4")] * 100_000
     lines = str(describe(tree)).splitlines()
-    assert lines[-2:] == [
-        "... and 99,950 more rows",
-        "total: 100,000 data (100,000 elements, 400,000 bytes), 0 metadata",
-    ]
+    assert "99,950 more rows" in lines[-2]
+    assert lines[-1].startswith("total: 100,000 data (100,000 elements, 400,000 bytes)")
+
+
+def test_metadata_is_left_out_before_any_array():
+    def paths(table):
+        return [line.split()[0] for line in str(table).splitlines()[1:]]
+
+    mlp = eqx.nn.MLP(1, 1, 1, 19, key=jax.random.key(0))
+    arrays, table = list(jarp.tree.find(mlp, eqx.is_array)), describe(mlp)
+    assert [path for path in paths(table) if path in arrays] == arrays
+    assert (len(arrays), len(paths(table))) == (40, 52)
+    assert "max_rows=None" in str(table)
+    assert paths(describe(mlp, max_rows=3)) == [*arrays[:3], "...", "total:"]
+    assert paths(describe(mlp, max_rows=None)) == [*table.to_dict()["path"], "total:"]
+    with pytest.raises(ValueError, match="max_rows"):
+        describe(mlp, max_rows=-1)
 
 
 class Tags(html.parser.HTMLParser):

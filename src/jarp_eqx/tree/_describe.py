@@ -97,13 +97,22 @@ def _rows(
         yield shown(part.path), role, value, size
 
 
-def describe(tree: PyTree, /) -> Table:
+def _holds_arrays(all_parts: Sequence[Part], index: int) -> bool:
+    return any(all_parts[i].is_array for i in subtree(all_parts, index))
+
+
+def describe(tree: PyTree, /, *, max_rows: int | None = 50) -> Table:
     """Tabulate a tree's leaves and static fields, as text or in a notebook as HTML.
 
     It shows the value of each concrete scalar, and marks what is fixed, bounded, or
     outside its bounds. It shows nothing of the value of a `repr=False` field. Tracers
-    and `jax.ShapeDtypeStruct`s work too. A long table is cut, but its totals count
-    every row, and so does its `to_dict()`, for pandas.
+    and `jax.ShapeDtypeStruct`s work too.
+
+    Args:
+        tree: Any PyTree.
+        max_rows: How many rows to show, or `None` for all. Metadata is left out before
+            any array is. The totals count every row, and so does the table's
+            `to_dict()`, for pandas.
 
     Examples:
         >>> jarp.tree.describe({"w": jnp.ones((2, 3)), "mode": "fit"})
@@ -112,8 +121,14 @@ def describe(tree: PyTree, /) -> Table:
         mode  metadata  'fit'
         total: 1 data (6 elements, 24 bytes), 1 metadata
     """
+    if max_rows is not None and (type(max_rows) is not int or max_rows < 0):
+        raise ValueError(
+            f"describe: max_rows is a count, or None for all; got {short(max_rows)}."
+        )
     all_parts = parts(tree, opens=never, as_written=True)
     indices = [i for i, part in enumerate(all_parts) if _has_row(all_parts, part)]
+    arrays_first = sorted(indices, key=lambda i: not _holds_arrays(all_parts, i))
+    chosen = sorted(arrays_first[:max_rows])
     arrays = [part.value for part in all_parts if part.is_array]
     num_elements = sum(math.prod(array.shape) for array in arrays)
     num_metadata = sum(not part.is_node for part in all_parts) - len(arrays)
@@ -123,6 +138,9 @@ def describe(tree: PyTree, /) -> Table:
         total_rows=len(indices),
         summary=f"total: {len(arrays):,} data ({num_elements:,} elements, "
         f"{sum(map(_bytes, arrays)):,} bytes), {num_metadata:,} metadata",
+        limit=len(chosen),
+        chosen_rows=_rows(all_parts, chosen),
+        hint="; jarp.tree.describe(tree, max_rows=None) shows all",
     )
 
 
