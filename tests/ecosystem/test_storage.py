@@ -1,5 +1,6 @@
 """Saving and loading. The files in `tests/stored` must open in every later release."""
 
+import collections
 import pickle
 import re
 
@@ -125,13 +126,75 @@ def test_a_stored_builder_takes_the_params_that_were_stored_with_it():
     assert_same(jarp.load_state_dict(fresh, stored["build_state"]), fresh)
 
 
+def acids():
+    tree = {"pH7.5": models.Decay(2, 0.25, 3), "k": jnp.arange(3.0)}
+    return jarp.parameters(tree, exclude="k[0]")
+
+
+def test_format_4_opens():
+    data = (STORED / "format_4.pickle").read_bytes()
+    assert b"jarp_eqx._core._rules" in data
+    stored = pickle.loads(data)
+    assert_same(stored["objects"], objects())
+    assert stored["structure"] == bounded_structure()
+    assert stored["structure"].unravel([1, 0.5, 8, 9])["x"].tolist() == [0, 8, 9]
+    assert_same(stored["jit"](jnp.ones(3)), models.layer()(jnp.ones(3)), rtol=1e-6)
+    params, build = stored["params"], stored["build"]
+    expected, fresh = acids()
+    assert_same(params, expected, rtol=1e-6)
+    assert_same(build(params), fresh(expected), rtol=1e-6)
+    assert list(jarp.tree.find(params, "**.amplitude")) == ["pH7.5.amplitude.raw"]
+
+
+def test_format_4_opens_in_a_process_that_has_imported_nothing():
+    path = STORED / "format_4_transform.pickle"
+    assert b"jarp_eqx._core._maps" in path.read_bytes()
+    run_python(f"""
+        import math, pathlib, pickle, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)  # NumPyro's, from JAX
+        params, build = pickle.loads(pathlib.Path({str(path)!r}).read_bytes())
+        assert math.isclose(params["a.b.raw"], math.asinh(2), rel_tol=1e-6)
+        assert math.isclose(build(params)["a.b"], 2, rel_tol=1e-6)
+        assert math.isclose(build.log_det(params), math.log(5) / 2, rel_tol=1e-6)
+    """)
+
+
+def run(seed):
+    """A training run, with values that `state_dict` passed over in format 4."""
+    norm = eqx.nn.BatchNorm(2, "batch", mode="batch")
+    return {
+        "net": models.net(seed, scale=0.25 * seed),
+        "stats": jax.tree.map(lambda x: x + seed, eqx.nn.State(norm)),
+        "step": 100 * seed,
+        "losses": [1.5 * seed, 0.5 * seed],
+        "phase": f"stage{seed}",
+        "rng": np.random.default_rng(seed),
+        "recent": collections.deque([seed]),
+        "best": None,
+    }
+
+
+def test_a_format_4_state_loads_though_it_could_not_be_saved_today():
+    stored, saved, like = load_file(STORED / "format_4.safetensors"), run(1), run(2)
+    loaded = jarp.load_state_dict(like, stored)
+    for name in ("net", "stats", "step", "losses"):
+        assert_same(jax.tree.leaves(loaded[name]), jax.tree.leaves(saved[name]), 1e-6)
+    assert loaded["net"].blocks[0].scale == 0.25
+    assert all(loaded[name] is like[name] for name in ("phase", "rng", "recent"))
+    with pytest.raises(ValueError, match="heads: the static value is 4"):
+        jarp.load_state_dict(like | {"net": models.net(heads=4)}, stored)
+    with pytest.raises(TypeError, match="would not be saved"):
+        jarp.state_dict(saved)
+
+
 def test_the_changelog_migrates_saved_params_and_their_optimiser_state():
     params, build = jarp.parameters([models.Decay(), jnp.zeros(2)])
     like = params, optax.adam(0.1).init(params)
     stored = load_file(STORED / "format_3_training.safetensors")
     with pytest.raises(ValueError, match="changelog"):
         jarp.load_state_dict(like, stored)
-    migration = re.search(r"```py\n(.*?)```", (ROOT / "CHANGELOG.md").read_text(), re.S)
+    changes = (ROOT / "CHANGELOG.md").read_text().split("\n## 0.2.0\n")[1]
+    migration = re.search(r"```py\n(.*?)```", changes, re.S)
     names = {"jarp": jarp, "like": like, "stored": stored}
     exec(migration[1], names)
     params, state = names["loaded"]
