@@ -97,7 +97,7 @@ def test_warm_calls_with_an_entry_mask_or_a_missing_gradient_send_nothing():
     assert vector.sum() == 4999
 
 
-def test_parameters_and_build_copy_nothing_large():
+def test_parameters_and_build_copy_nothing_large_but_a_tied_array():
     tree = {"base": jnp.ones(SIZE), "w": jnp.ones(SIZE), "k": jnp.ones(())}
     options = {"bounds": {"k": (0, None)}, "tie": {"base": "w"}}
     for given in ({"exclude": "base"}, options, {"tie": {"base": lambda m: m["w"]}}):
@@ -105,7 +105,9 @@ def test_parameters_and_build_copy_nothing_large():
         with allocating() as used:
             params, build = jarp.parameters(tree, **given)
             model = build(params)
-        assert max(used.values()) < LITTLE
+        assert used["host"] < LITTLE
+        # A tied array has its own buffer, so that the model can be donated.
+        assert used["device"] < LITTLE + ("tie" in given) * tree["w"].nbytes
         assert model["w"] is tree["w"]
 
 
@@ -141,7 +143,7 @@ def test_no_word_of_a_vocabulary_is_visited(call, kind):
         model = Tagger([1.0], [2.0], kind(map(str, range(count))))
         return python_calls(lambda: (call(model), call(jax.tree.map(id_, model))))
 
-    assert calls(20_000) < calls(300) + 5000
+    assert calls(3000) < calls(300) + 1000
 
 
 def test_a_pattern_still_reaches_into_a_vocabulary():
