@@ -1,12 +1,14 @@
 """Run every example in the README, the manual and the docstrings as a test."""
 
 import doctest
+import gc
 import os
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jaxtyping import Array, Float
 from sybil import Sybil
 from sybil.parsers import markdown, rest
@@ -31,6 +33,17 @@ def pytest_configure(config):
     else:
         os.environ["JAX_PLATFORMS"] = "cpu"  # for the processes that tests start
         jax.config.update("jax_platforms", "cpu")
+        # Tests compile thousands of tiny programs, and run most of them once. Set the
+        # variable to 0 to test with the optimisations, which can change the last bit.
+        if os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1") == "1":
+            jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def freeze_earlier_objects():
+    """Spare each garbage collection a walk through JAX's caches of earlier tests."""
+    gc.collect()
+    gc.freeze()
 
 
 def _docstring_names(namespace):

@@ -2,6 +2,8 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+from jarp_eqx._transforms import _fallback
+
 settings.register_profile(
     "quick",
     derandomize=True,
@@ -24,3 +26,9 @@ def strict_promotion(request):
         return
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         yield
+
+
+@pytest.fixture(autouse=True)
+def forget_call_sites():
+    """A call site warns of a fallback once, but may serve several tests."""
+    _fallback._warned.clear()

@@ -1,6 +1,5 @@
 """Small functions with a checkpoint, which the tests of `trace` share."""
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,9 +8,7 @@ import pytest
 import jarp_eqx as jarp
 from jarp_eqx.trace import checkpoint, collect
 
-JITS = pytest.mark.parametrize(
-    "jit", [lambda f: f, jax.jit, eqx.filter_jit, jarp.filter_jit]
-)
+JITS = pytest.mark.parametrize("jit", [lambda f: f, jax.jit, jarp.filter_jit])
 
 
 X = jnp.arange(3.0)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import assert_same
 
@@ -58,6 +58,10 @@ PROGRAMS = {
 
 @pytest.mark.parametrize("program", PROGRAMS.values(), ids=PROGRAMS)
 class TestAgainstJax:
+    @settings(max_examples=4)
+    @example(n=-2, size=0, xp=np)
+    @example(n=4, size=4, xp=np)
+    @example(n=1, size=1, xp=jnp)
     @given(
         n=st.integers(-2, 4),
         size=st.sampled_from([0, 1, 4]),

@@ -414,7 +414,6 @@ def test_the_warning_says_when_a_loop_is_unrolled(body, start, fix):
     def loop():
         return lax.fori_loop(0, 3, body, start)
 
-    loop.__code__ = loop.__code__.replace(co_name=fix)  # each site warns only once
     with pytest.warns(jarp.FallbackWarning) as eager:
         loop()
     assert "unrolls" not in str(eager[0].message)

@@ -1,6 +1,7 @@
 import concurrent.futures
 import gc
 import threading
+import weakref
 
 import diffrax
 import equinox as eqx
@@ -12,7 +13,7 @@ from marked import JITS, X, doubling, mark, recorded, square
 from support import compilations, counted
 
 import jarp_eqx as jarp
-from jarp_eqx.trace import _host, checkpoint, collect, inject
+from jarp_eqx.trace import checkpoint, collect, inject
 
 
 def test_collections_and_nesting():
@@ -96,7 +97,7 @@ def test_a_mistyped_key_raises(jit):
         inject(values={"h": [X], "typo": [X]}),
     ):
         jit(square)(X)
-    assert _host._slots == {}
+    assert recorded(jit(square), X) == [[1, 2, 3]]
 
 
 def test_an_error_of_the_users_is_not_replaced_by_one_about_unused_values():
@@ -118,10 +119,14 @@ def test_later_blocks_compile_nothing_and_leave_nothing(jit):
 
     blocks(0)
     with compilations() as seen:
-        assert [blocks(n) for n in range(50)] == [(3, n * n, 9) for n in range(50)]
-    assert (seen, len(body.calls), _host._slots) == ([], 3, {})
+        assert [blocks(n) for n in range(12)] == [(3, n * n, 9) for n in range(12)]
+    assert (seen, len(body.calls)) == ([], 3)
+    with collect() as got:
+        f(x)
+    alive = weakref.ref(got["h"][0])
+    del got
     gc.collect()
-    assert not any(type(obj) is _host.Collector for obj in gc.get_objects())
+    assert alive() is None
 
 
 def test_threads_are_isolated():

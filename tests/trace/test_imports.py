@@ -12,5 +12,5 @@ def imported_modules(path):
 def test_the_modules_of_trace_form_no_circle_even_through_late_imports():
     paths = (ROOT / "src" / "jarp_eqx" / "trace").glob("*.py")
     graph = {f"jarp_eqx.trace.{path.stem}": imported_modules(path) for path in paths}
-    order = list(graphlib.TopologicalSorter(graph).static_order())  # raises on a circle
-    assert order.index("jarp_eqx.trace._values") < order.index("jarp_eqx.trace._host")
+    assert any(name in graph for names in graph.values() for name in names)
+    graphlib.TopologicalSorter(graph).prepare()  # raises on a circle

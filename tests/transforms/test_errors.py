@@ -11,15 +11,9 @@ import pytest
 
 import jarp_eqx as jarp
 from jarp_eqx import lax
-from jarp_eqx._transforms import _fallback
 
 MLP = eqx.nn.MLP(2, 2, 2, 1, key=jax.random.key(0))
 STACK = eqx.filter_vmap(lambda: MLP, axis_size=2)()
-
-
-@pytest.fixture(autouse=True)
-def forget_call_sites():
-    _fallback._warned.clear()
 
 
 def branch(model):

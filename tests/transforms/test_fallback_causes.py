@@ -12,15 +12,9 @@ from support import counted
 
 import jarp_eqx as jarp
 from jarp_eqx import lax
-from jarp_eqx._transforms import _fallback
 
 X = jnp.array([-1.0, 2.0, 3.0])
 ITEMS = [4, 5, 6]
-
-
-@pytest.fixture(autouse=True)
-def forget_call_sites():
-    _fallback._warned.clear()
 
 
 class Mine(Exception):

@@ -14,10 +14,18 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_same, compilations, counted, frees, primitives, run_python
+from support import (
+    assert_same,
+    compilations,
+    counted,
+    frees,
+    primitives,
+    python_calls,
+    run_python,
+)
 
 import jarp_eqx as jarp
-from jarp_eqx._transforms import _jit, _program
+from jarp_eqx._transforms import _program
 
 MLP = eqx.nn.MLP(2, 2, 3, 2, key=jax.random.key(0))
 X = jnp.ones(2)
@@ -430,13 +438,16 @@ def test_each_call_sees_its_own_arguments_whatever_came_before(tree, data):
         assert_same(result, given_tree)
 
 
-def test_a_warm_call_does_not_flatten(monkeypatch):
-    f = jarp.filter_jit(lambda model, x, k: k * model(x))
-    other = jax.tree.map(lambda x: 2 * x if eqx.is_array(x) else x, MLP)
-    f(MLP, X, 1), f(MLP, X, 2)
-    monkeypatch.setattr(_jit, "split", None)
-    for k in (1, 2, 1):
-        assert_same(f(other, x=X, k=k), k * other(X), rtol=1e-6)
+def test_a_warm_call_does_not_flatten():
+    def calls(depth):
+        mlp = eqx.nn.MLP(2, 2, 2, depth, key=jax.random.key(0))
+        f = jarp.filter_jit(lambda model, x, k: k * model(x))
+        other = jax.tree.map(lambda x: 2 * x if eqx.is_array(x) else x, mlp)
+        f(mlp, X, 1), f(mlp, X, 2)
+        assert_same(f(other, x=X, k=1), other(X), rtol=1e-6)
+        return python_calls(lambda: (f(other, x=X, k=1), f(other, x=X, k=2)))
+
+    assert calls(8) == calls(2)  # Equinox flattens each layer in Python
 
 
 def test_calls_with_the_same_metadata_in_other_places_stay_apart():
