@@ -33,10 +33,18 @@ def pytest_configure(config):
     else:
         os.environ["JAX_PLATFORMS"] = "cpu"  # for the processes that tests start
         jax.config.update("jax_platforms", "cpu")
-        # Tests compile thousands of tiny programs, and run most of them once. Set the
-        # variable to 0 to test with the optimisations, which can change the last bit.
-        if os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1") == "1":
-            jax.config.update("jax_disable_most_optimizations", True)
+        os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+
+
+def pytest_runtest_setup(item):
+    """Compile quickly, since tests make thousands of tiny programs and run most once.
+
+    XLA's optimisations can change the last bit of a result. So they are on for the
+    manual, and for every test if the variable is 0.
+    """
+    is_quick = os.environ.get("JAX_DISABLE_MOST_OPTIMIZATIONS") == "1"
+    is_manual = item.path.suffix == ".md"
+    jax.config.update("jax_disable_most_optimizations", is_quick and not is_manual)
 
 
 @pytest.fixture(autouse=True, scope="module")
