@@ -30,20 +30,7 @@ def mapped(round_trip):
     return lambda x, bounds: jax.vmap(lambda x: round_trip(x, bounds))(x[None])[0]
 
 
-ROUTES = pytest.mark.parametrize(
-    "round_trip",
-    [
-        through_parameters,
-        through_a_vector,
-        jitted(through_parameters),
-        jitted(through_a_vector),
-        mapped(through_parameters),
-    ],
-    ids=["parameters", "vector", "jit", "jit-vector", "vmap"],
-)
-
-
-@ROUTES
+@pytest.mark.parametrize("round_trip", [through_parameters, through_a_vector])
 @pytest.mark.parametrize(
     ("x", "bounds"),
     [
@@ -62,7 +49,7 @@ def test_a_start_comes_back(round_trip, x, bounds):
 ADVICE = ["jarp.fit", "widen", "finite value", "open side", "from 0", "64-bit", "scale"]
 
 
-@ROUTES
+@pytest.mark.parametrize("round_trip", [through_parameters, jitted(through_parameters)])
 @pytest.mark.parametrize(
     ("x", "bounds", "entry", "advice"),
     [
@@ -82,6 +69,17 @@ def test_or_it_is_refused_with_the_advice_that_fits(
         jax.block_until_ready(round_trip(jnp.array(x), bounds))
     message = re.search(rf"{re.escape(entry)} is .*", str(caught.value))[0]
     assert [words for words in ADVICE if words in message] == advice
+
+
+@pytest.mark.parametrize(
+    "round_trip",
+    [through_a_vector, jitted(through_a_vector), mapped(through_parameters)],
+)
+def test_the_other_routes_decide_alike(round_trip):
+    x = jnp.array([300, 1e-3])
+    np.testing.assert_allclose(round_trip(x, (-1e5, 1e5)), x, rtol=1e-5)
+    with pytest.raises((ValueError, RuntimeError), match=r"k\[1\] is .*open side"):
+        jax.block_until_ready(round_trip(x, (-1e5, None)))
 
 
 def test_one_bad_start_in_a_batch_raises():

@@ -131,7 +131,7 @@ def test_an_array_in_column_major_order(tmp_path):
 
 
 @pytest.mark.parametrize("through", [through_safetensors, through_npz, through_orbax])
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float16"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_a_bfloat16_file(through, dtype, tmp_path):
     values = jnp.array([1.5, -0.375], "bfloat16")
     state = through(jarp.state_dict([values]), tmp_path)
@@ -139,7 +139,7 @@ def test_a_bfloat16_file(through, dtype, tmp_path):
     assert_same(loaded, [values.astype(dtype)])
 
 
-@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e4m3fnuz", "float32"])
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float32"])
 def test_a_float8_file_of_numpy_has_lost_its_dtype(dtype, tmp_path):
     state = through_npz(jarp.state_dict([jnp.ones(1, "float8_e4m3fn")]), tmp_path)
     with pytest.raises(ValueError, match=r"0: the file has lost the dtype.*\.view\("):

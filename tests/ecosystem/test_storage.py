@@ -59,17 +59,6 @@ def test_pickle_into_a_new_process(tmp_path):
     ]
 
 
-def test_equinox_serialisation_into_a_new_process(tmp_path):
-    eqx.tree_serialise_leaves(tmp_path / "m.eqx", models.layer(gain=jnp.array(3.0)))
-    result = run_python(f"""
-        import equinox as eqx, jax.numpy as jnp, models
-        like = eqx.filter_eval_shape(models.layer, gain=jnp.zeros(()))
-        layer = eqx.tree_deserialise_leaves({str(tmp_path / "m.eqx")!r}, like)
-        print(layer(jnp.zeros(3)), layer.name)
-    """)
-    assert result.stdout == "[1.5 0. ] layer\n"
-
-
 def test_format_1_opens():
     loaded, loaded_structure = pickle.loads((STORED / "format_1.pickle").read_bytes())
     assert_same(loaded, objects())

@@ -82,8 +82,7 @@ OPTIONS = {
 }
 
 
-@given(st.lists(st.floats(-3, 3, width=32), min_size=10, max_size=10))
-def test_log_det_against_the_jacobian(values):
+def test_log_det_against_the_jacobian():
     params, build = jarp.parameters(TREE, **OPTIONS)
     _, structure = jarp.ravel(params, split_complex=True)
 
@@ -92,9 +91,16 @@ def test_log_det_against_the_jacobian(values):
         natural = {"exclude": ["k[1]", "mix.shares[2]"], "split_complex": True}
         return jarp.ravel(tree, **natural)[0]
 
-    u = jnp.array(values)
-    expected = np.linalg.slogdet(np.asarray(jax.jacfwd(free_values)(u), float))[1]
-    assert build.log_det(structure.unravel(u)) == pytest.approx(expected, abs=1e-3)
+    jacobian = jax.jit(jax.jacfwd(free_values))
+    log_det = jax.jit(lambda u: build.log_det(structure.unravel(u)))
+
+    @given(st.lists(st.floats(-3, 3, width=32), min_size=10, max_size=10))
+    def check(values):
+        u = jnp.array(values)
+        expected = np.linalg.slogdet(np.asarray(jacobian(u), float))[1]
+        assert log_det(u) == pytest.approx(expected, abs=1e-3)
+
+    check()
 
 
 def test_a_scale_is_for_the_entries_with_no_bound():
@@ -178,8 +184,8 @@ def test_under_transforms():
     assert_same(jax.jit(round_trip)(tree), tree, rtol=1e-6)
     assert_same(jax.jit(lambda: round_trip(tree))(), tree, rtol=1e-6)
     batch = jarp.tree.stack([tree] * 2)
-    assert_same(jax.vmap(round_trip)(batch), batch, rtol=1e-6)
-    gradient = jax.grad(lambda t: round_trip(t)["k"].sum())(tree)["k"]
+    assert_same(jax.jit(jax.vmap(round_trip))(batch), batch, rtol=1e-6)
+    gradient = jax.jit(jax.grad(lambda t: round_trip(t)["k"].sum()))(tree)["k"]
     np.testing.assert_allclose(gradient, 1, rtol=1e-6)
     abstract = jax.eval_shape(round_trip, tree)
     params, build = jarp.parameters(abstract, **OPTIONS)

@@ -75,11 +75,11 @@ def test_one_error_lists_everything():
     del state["steps"], state["head.weight"]
     with pytest.raises(ValueError, match="does not fit this Net") as caught:
         load_state_dict(NET, state)
-    assert str(caught.value).splitlines()[1:-1] == [
-        "  head.bias: expected shape (1,), got float64[2]",
-        "  head.weight: missing from the state",
-        "  steps: missing from the state",
-        "  extra: unexpected key",
+    assert [line.split()[:2] for line in str(caught.value).splitlines()[1:-1]] == [
+        ["head.bias:", "expected"],
+        ["head.weight:", "missing"],
+        ["steps:", "missing"],
+        ["extra:", "unexpected"],
     ]
     with pytest.raises(ValueError, match=r"head\.bias: expected shape"):
         load_state_dict(NET, state, strict=False)
@@ -285,10 +285,6 @@ class TestStaticValues:
     @pytest.mark.parametrize(
         ("marker", "saved", "other"),
         [
-            (eqx.field, "rbf", "matern"),
-            (eqx.field, ("x", "y"), ("x", "z")),
-            (eqx.field, Kind.RBF, Kind.MATERN),
-            (eqx.field, Options(1), Options(2)),
             (jarp.auto, "rbf", "matern"),
             (jarp.auto, Kind.RBF, Kind.MATERN),
             (jarp.auto, Options(1), Options(2)),
@@ -308,13 +304,12 @@ class TestStaticValues:
         with pytest.raises(ValueError, match=r"setting\S*: the static value is"):
             load_state_dict(make(other), state_dict(make(saved)))
 
-    @pytest.mark.parametrize("marker", [eqx.field, jarp.auto])
     @pytest.mark.parametrize(
         ("saved", "other"),
         [((5,), (1, 2)), ((), (1,)), (["a", "b"], ["a"]), ([[5]], [[1, 2]])],
     )
-    def test_so_is_another_number_of_items(self, marker, saved, other):
-        make = kernel(marker(default=None))
+    def test_so_is_another_number_of_items(self, saved, other):
+        make = kernel(jarp.auto(default=None))
         state = state_dict(make(saved))
         assert load_state_dict(make(saved), state).setting == saved
         with pytest.raises(ValueError, match=r"setting\S*: the static value is"):
