@@ -1,6 +1,7 @@
 """`optimizer`, against plain optax, and against the optimiser on `parameters`."""
 
 import functools
+import re
 
 import equinox as eqx
 import jax
@@ -16,7 +17,7 @@ from hypothesis import strategies as st
 from jax.sharding import AxisType, NamedSharding
 from jaxtyping import Int
 from numpyro.distributions import biject_to, constraints
-from support import assert_same, counted, primitives
+from support import ROOT, assert_same, counted, primitives
 
 import jarp_eqx as jarp
 
@@ -474,7 +475,7 @@ def test_with_nothing_declared_nothing_is_refused():
     pair = optax.LookaheadParams.init_synced(WEIGHTS)
     assert_as_inner(optax.lookahead(ADAMW, 2, 0.5), pair)
     assert_as_inner(DPSGD, grads=jarp.tree.stack([WEIGHTS] * 2))
-    for model in ({"a": 1.0}, {"n": jnp.arange(2)}, jnp.ones(2), {}, models.Plain()):
+    for model in ({"a": 1.0}, jnp.ones(2), {}, models.Plain()):
         assert_as_inner(ADAMW, model, model)
     norm, _ = eqx.nn.make_with_state(eqx.nn.BatchNorm)(2, "batch", mode="batch")
     norm = eqx.filter(norm, eqx.is_array)
@@ -539,6 +540,28 @@ def test_a_whole_model_may_hold_what_optax_cannot_take(extra):
     assert_same(optim.update(weights, state, model), expected)
     if extra != {"rate": 0.5}:  # optax trains a float, in a tree with nothing else
         assert_same(optim.init(model), state)
+
+
+@pytest.mark.parametrize("use", [decayed_by, frozen_by])
+@pytest.mark.parametrize("extra", [jnp.arange(2), KEYS], ids=["integers", "keys"])
+def test_a_mask_passes_over_an_array_that_has_no_gradient(use, extra):
+    inner, cost = use(jarp.tree.mask), lambda m: net_loss(m[0])
+    ours, _ = trained([NET, extra], jarp.optimizer(inner), 2, cost)
+    assert_same(ours, [*trained([NET], inner, 2, cost)[0], extra])
+
+
+def test_an_integer_array_has_no_state_and_stays():
+    model, optim = {"w": jnp.ones(2), "n": jnp.arange(2)}, jarp.optimizer(ADAMW)
+    grad = functools.partial(jax.grad, allow_int=True)
+    ours, state = trained(model, optim, 2, squares, grad, optax.apply_updates)
+    expected, their_state = trained(model | {"n": None}, ADAMW, 2, squares)
+    assert_same((ours, state), (expected | {"n": model["n"]}, their_state))
+
+
+def test_a_python_float_without_a_gradient_must_be_filtered_out_for_init():
+    model, optim = {"w": jnp.ones(2), "rate": 0.5}, jarp.optimizer(ADAMW)
+    with pytest.raises(ValueError, match=r"give init eqx\.filter"):
+        optim.update(model | {"rate": None}, optim.init(model), model)
 
 
 def test_what_the_inner_optimiser_sees():
@@ -709,6 +732,18 @@ def test_a_schedule_free_state_gives_the_model_to_evaluate():
         for model, state in [trained(WEIGHTS, optim, 3, net_loss)]
     )
     assert_same(ours, theirs)
+
+
+def test_the_manual_evaluates_a_schedule_free_run_with_bounds():
+    text = (ROOT / "docs" / "training.md").read_text()
+    names = {"jarp": jarp, "optax": optax, "eqx": eqx}
+    exec(re.search(r"def for_evaluation.*?\n\n\n", text, re.DOTALL)[0], names)
+    inner, start = optax.contrib.schedule_free_adamw(0.1), models.Decay(offset=1)
+    ours = names["for_evaluation"](*trained(start, jarp.optimizer(inner), 5, squares))
+    params, build = jarp.parameters(start)
+    params, state = trained(params, inner, 5, lambda p: squares(build(p)))
+    average = optax.contrib.schedule_free_eval_params(state, params)
+    assert_same(ours, build(average), rtol=1e-5)
 
 
 @pytest.mark.parametrize("wrapper", [optax.MultiSteps, optax.apply_if_finite])

@@ -12,7 +12,7 @@ from jaxtyping import Array, PyTree
 from jarp_eqx._internals import gradients_of_optax_wrapper
 from jarp_eqx._parameters._parameters import Plan, checked_start, plan_parameters
 from jarp_eqx._parameters._unconstrained import Unconstrained
-from jarp_eqx._partition._arrays import has_tracers, is_shaped
+from jarp_eqx._partition._arrays import has_tracers
 from jarp_eqx._paths._parts import leaf_parts, marked_fields, never, parts, shown
 from jarp_eqx._paths._passed_over import reusable
 from jarp_eqx._paths._rules import IN_OPTIMIZER, ByRule
@@ -33,8 +33,9 @@ _INNER_SEES_THE_MODEL = (
 )
 _STATE_MUST_FIT = (
     "The state must come from the init of this jarp.optimizer. After changing what is "
-    "trained, or a static field, call init again. For a state that jarp-eqx 0.2.0 "
-    'saved, see "Resume a run of 0.2.0" in docs/training.md.'
+    "trained, or a static field, call init again. If a Python float has no gradient, "
+    "give init eqx.filter(model, eqx.is_array). For a state that jarp-eqx 0.2.0 saved, "
+    'see "Resume a run of 0.2.0" in docs/training.md.'
 )
 _USE_PARAMETERS = (
     "Run this optimiser on the params of `params, build = jarp.parameters(model)`, "
@@ -128,7 +129,8 @@ def optimizer(
     def update(
         updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, PyTree]:
-        if not (has_options or _declares_something((params, updates))):
+        is_declared = has_options or _declares_something((params, updates))
+        if not is_declared and _is_floating(updates):  # not so with `allow_int=True`
             with noting(_STATE_MUST_FIT):
                 params = _filtered(params, updates)
                 return wrapped.update(updates, state, params, **extra_args)
@@ -179,17 +181,18 @@ def _declares_something(model: PyTree) -> bool:
     return False
 
 
-def _filtered(model: PyTree, grads: PyTree) -> PyTree:
-    """The model as it is if optax takes that, or else only its floating arrays.
+def _is_floating(tree: PyTree) -> bool:
+    return all(map(is_inexact_leaf, jax.tree.leaves(tree)))
 
-    optax takes arrays, and Python floats that have gradients.
+
+def _filtered(model: PyTree, grads: PyTree) -> PyTree:
+    """A model that `jax.grad` takes stays as it is, with its Python floats.
+
+    Of any other, optax can take only what `eqx.filter_grad` gives gradients for.
     """
-    leaves = jax.tree.leaves(model)
-    others = [leaf for leaf in leaves if not is_shaped(leaf)]
-    have_gradients = len(leaves) == len(jax.tree.leaves(grads))
-    if not others or (have_gradients and all(map(is_inexact_leaf, others))):
-        return model
-    return eqx.filter(model, is_inexact_array)
+    has_all_gradients = len(jax.tree.leaves(model)) == len(jax.tree.leaves(grads))
+    is_taken = _is_floating(model) and has_all_gradients
+    return model if is_taken else eqx.filter(model, is_inexact_array)
 
 
 def _by_path(tree: PyTree) -> dict[str, Array]:
@@ -236,9 +239,8 @@ def _refuse_call(name: str, /, *args: object, **kwargs: object) -> NoReturn:
 def _refuse_outer_wrapper(updates: PyTree) -> None:
     """Raise now what would soon be optax's own error about two trees that differ."""
     grads = gradients_of_optax_wrapper()
-    if grads is not None and len(jax.tree.leaves(grads)) < len(
-        jax.tree.leaves(updates)
-    ):
+    num_updates = len(jax.tree.leaves(updates))
+    if grads is not None and len(jax.tree.leaves(grads)) < num_updates:
         raise ValueError(
             "optax.MultiSteps or apply_if_finite is outside jarp.optimizer, where it "
             "needs a gradient for every array, fixed ones too. To mend that, put it "
