@@ -131,12 +131,13 @@ class Structure(NoWeights, Generic[_T]):
 
     def _vector(self, given: Vector) -> AnyArray:
         """Check that the user passed a vector, with any batch axes in front."""
-        refuse_masked(given, "The vector")
-        array: Any = list(given) if isinstance(given, tuple) else given
-        is_on_host = is_number_list(array) or hasattr(type(array), "__array__")
-        if is_on_host and not isinstance(array, jax.Array):
-            array = np.asarray(array)
-        if not eqx.is_array(array) or array.shape[-1:] != (self.size,):
+        array: Any = given
+        if not isinstance(given, jax.Array):
+            refuse_masked(given, "The vector")
+            items = list(given) if isinstance(given, tuple) else given
+            is_on_host = hasattr(type(given), "__array__") or is_number_list(items)
+            array = np.asarray(items) if is_on_host else None
+        if array is None or array.shape[-1:] != (self.size,):
             raise ValueError(
                 f"Expected a vector of {self.size} entries, with any batch axes in "
                 f"front; got {described(given)}. For a tree, use structure.ravel."
