@@ -162,6 +162,13 @@ def test_so_is_the_root(saved, other):
         load_state_dict(other, state_dict(saved))
 
 
+def test_a_key_that_only_one_dict_has_can_be_excluded():
+    short, long = {"a": 1}, {"a": 2, "b": 3}
+    assert load_state_dict(long, state_dict(short), exclude="b") == {"a": 1, "b": 3}
+    assert load_state_dict(short, state_dict(long), exclude="b") == {"a": 2}
+    assert load_state_dict(short, state_dict(long, exclude="b")) == {"a": 2}
+
+
 def test_a_filtered_model_loads_into_one_that_is_filtered_alike():
     model = Run(W, eqx.nn.Dropout(0.5))
     arrays = eqx.filter(model, eqx.is_array)

@@ -127,15 +127,18 @@ def _has_key(part: Part, use: _Use) -> bool:
     return use is _Use.LOADED or is_marked
 
 
-def _outline(part: Part) -> dict[str, object]:
+def _outline(part: Part, is_whole: bool) -> dict[str, object]:
     """What the record keeps of a collection without arrays: its length, or its keys.
 
     A number that the state lacks keeps the template's value. Without the length, `(5,)`
-    would load into `(1, 2)` as `(5, 2)`.
+    would load into `(1, 2)` as `(5, 2)`. The keys count only if the dict `is_whole`,
+    with none of them left out by `select=` or `exclude=`.
     """
     if type(part.value) in (list, tuple):
         return {child_path(part.path, LENGTH): len(part.value)}
-    return {part.path: set(part.value)} if isinstance(part.value, dict) else {}
+    if is_whole and isinstance(part.value, dict):
+        return {part.path: set(part.value)}
+    return {}
 
 
 def _is_code(value: object) -> bool:
@@ -307,7 +310,10 @@ class Contents:
         self.has_values = any(uses[index] is _Use.LOADED for index in with_key)
         known = {all_parts[index].path for index in with_key}
         others = [key for key in state_keys if key not in known]
+        left_out = {part.path for part in all_parts}.union(others)
         chosen, others = _choose(all_parts, others, select, exclude, caller)
+        left_out.difference_update((all_parts[i].path for i in chosen), others)
+        with_gaps = {path.rpartition(".")[0] for path in left_out}
         self.records = [key for key in others if key.endswith(RECORD_KEY)]
         self.unexpected = [key for key in others if not key.endswith(RECORD_KEY)]
         self.static: dict[str, Any] = {}
@@ -321,8 +327,9 @@ class Contents:
             if index in recorded:
                 self.static[part.path] = part.value
             elif part.is_node and uses[index] is _Use.LOADED and is_setting:
-                self.containers[part.path] = part.value
-                self.static |= _outline(part)
+                if not isinstance(part.value, dict):  # whose keys take that place
+                    self.containers[part.path] = part.value
+                self.static |= _outline(part, part.path not in with_gaps)
             is_stored = index in with_key and uses[index] is not _Use.IGNORED
             if is_stored and self.keys.setdefault(part.path, index) != index:
                 raise same_path(part.path)
