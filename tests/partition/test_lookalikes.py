@@ -107,6 +107,12 @@ def test_a_labelled_array_is_not_passed_over(call, name):
     call(tree, select=iter(["w"]))
 
 
+@pytest.mark.parametrize("x", [1.5 * KM, LABELLED["Series"]])
+def test_auto_does_not_take_one_for_metadata(x):
+    with pytest.raises(TypeError, match=r"Plain\.either: .*one unit.*static\(\)"):
+        models.Plain(either=x)
+
+
 def test_one_that_is_left_out_comes_back_whole():
     class Fit(eqx.Module):
         w: Array

@@ -142,7 +142,15 @@ class Converter(Declared):
         """Give the form in which a value is stored. Doing it twice changes nothing."""
         if self.role == "array":
             return self._as_arrays(value)
-        if self.role == "static" or (self.role == "auto" and not is_data(value)):
+        if self.role == "static":
+            return box(value, self.subject)
+        if self.role == "auto" and not is_data(value):
+            if is_lookalike(type(value)):
+                raise TypeError(
+                    f"{self.subject}: auto() would take this {type(value).__name__} "
+                    "for metadata, which is never traced or fitted. Convert it to one "
+                    "unit if it has any, and then to an array. Or mark it static()."
+                )
             return box(value, self.subject)
         return value
 
