@@ -254,7 +254,7 @@ def _raw_type(
 ) -> ArrayType:
     """The type of a free array in `params`."""
     shape, dtype = natural
-    shape = shape if mask is None else mask.indices.shape
+    shape = shape if mask is None else (mask.count,)
     if value_map is None:
         return shape, dtype
     if value_map.transform is None:
