@@ -169,8 +169,9 @@ def test_a_run_of_0_2_0_takes_the_same_next_step(suffix):
         with pytest.raises(ValueError, match=r"Resume a run of 0\.2\.0"):
             stored_step(old, optim)
         stored = jarp.state_dict(old)
-    with pytest.raises(ValueError, match=r"\.raw"):
-        jarp.load_state_dict(like, stored)
+    for select in ("**", "**.mesh.x"):  # bounded, and only partly fixed
+        with pytest.raises(ValueError, match=r"Resume a run of 0\.2\.0"):
+            jarp.load_state_dict(like, stored, select=select)
     assert_same(stored_step(migrated(like, stored), optim)["model"], expected, 1e-6)
 
 

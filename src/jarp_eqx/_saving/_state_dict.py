@@ -41,6 +41,11 @@ _T = TypeVar("_T")
 
 _MAX_LISTED = 5  # keys for each kind of problem, in an error or a warning
 
+_OPTIMIZER_MIGRATION = (
+    ' For a state that jarp.optimizer saved in 0.2.0, see "Resume a run of 0.2.0" in '
+    "docs/training.md."
+)
+
 
 def _is_row_major(array: Any) -> bool:
     order = getattr(array.format.layout, "major_to_minor", ())
@@ -266,6 +271,7 @@ def _refuse_other_units(absent: Iterable[str], state: Mapping[str, Any]) -> None
             raise ValueError(
                 f"The tree needs {shown(key)!r}, but the state has {raw!r}. {meaning} "
                 "Load this state into `params`, and get the model from build(params)."
+                f"{_OPTIMIZER_MIGRATION}"
             )
         if natural in state:
             raise ValueError(
@@ -336,10 +342,14 @@ def load_state_dict(
     if loads_nothing:
         problems.append("nothing would be loaded")
     if problems:
+        packages = {
+            type(part.value).__module__.split(".")[0] for part in chosen.all_parts
+        }
+        migration = _OPTIMIZER_MIGRATION if misfits and "optax" in packages else ""
         raise ValueError(
             f"The state does not fit this {type(like).__name__}:{_indented(problems)}\n"
             "Build the tree as it was saved, or rename the keys. If a difference is "
-            "meant, name that part in exclude=."
+            f"meant, name that part in exclude=.{migration}"
         )
     if key_problems:
         warn(
