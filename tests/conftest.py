@@ -15,7 +15,12 @@ settings.register_profile(
 settings.load_profile("quick")
 
 # Beside `ecosystem/`, these run other libraries.
-RUN_OTHERS = {"test_optimizer.py", "test_uncertainty.py"}
+RUN_OTHERS = {
+    "test_optimizer.py",
+    "test_uncertainty.py",
+    "test_fit.py",
+    "test_profile.py",
+}
 
 
 @pytest.fixture(autouse=True)

@@ -20,8 +20,8 @@ from jarp_eqx._classes._derived import derived
 from jarp_eqx._classes._fields import array, auto, field, static
 from jarp_eqx._classes._module import Module
 from jarp_eqx._classes._replace import replace
-from jarp_eqx._fitting._analysis import uncertainty
 from jarp_eqx._fitting._result import Uncertainty
+from jarp_eqx._fitting._uncertainty import uncertainty
 from jarp_eqx._options import options, set_options
 from jarp_eqx._parameters._builder import Builder
 from jarp_eqx._parameters._optimizer import optimizer

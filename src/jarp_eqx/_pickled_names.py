@@ -8,8 +8,7 @@ import types
 
 from jarp_eqx._constraints._maps import WholeTransform
 from jarp_eqx._fitting._result import Uncertainty
-from jarp_eqx._fitting._spread import Spread
-from jarp_eqx._fitting._trials import Trials
+from jarp_eqx._fitting._stored import Spread, Trials
 from jarp_eqx._partition._metadata import Box
 from jarp_eqx._paths._rules import DottedKey
 

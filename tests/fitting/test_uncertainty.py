@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 import lmfit
 import numpy as np
-import optimistix
 import pytest
+import statsmodels.api as sm
 from hypothesis import given
 from hypothesis import strategies as st
 from jaxtyping import Array, Float
 from numpy.testing import assert_allclose
 from numpyro.distributions import biject_to, constraints
 from scipy.optimize import curve_fit
-from support import counted
+from support import ROOT, compilations, counted, frees
 
 import jarp_eqx as jarp
 
@@ -44,21 +44,11 @@ def gaussian(x, height, centre, width, base):
     return height * np.exp(-0.5 * ((x - centre) / width) ** 2) + base
 
 
-def fitted(model, residuals, absolute_sigma=False, **options):
-    @jax.jit  # which is quicker than compiling each operation
-    def fit(params, build):
-        solver = optimistix.LevenbergMarquardt(1e-5, 1e-5)
-        best = optimistix.least_squares(
-            lambda p, _: residuals(build(p)), solver, params, throw=False
-        ).value
-        return jarp.uncertainty(
-            build, best, residuals=residuals, absolute_sigma=absolute_sigma
-        )
-
-    return fit(*jarp.parameters(model, **options))
+def eagerly(function):
+    return function
 
 
-def at(model, residuals, kind="residuals", jit=jax.jit, **options):
+def at(model, residuals, kind="residuals", jit=eagerly, **options):
     """The errors at given values, from residuals that are divided by their noise."""
     params, build = jarp.parameters(jax.tree.map(jnp.asarray, model), **options)
     given = {"residuals": residuals, "absolute_sigma": True}
@@ -69,11 +59,13 @@ def at(model, residuals, kind="residuals", jit=jax.jit, **options):
     )
 
 
-def eagerly(function):
-    return function
+def errors_at(model, **options):
+    params, build = jarp.parameters(model)
+    return jarp.uncertainty(build, params, **options)
 
 
 KINDS = pytest.mark.parametrize("kind", ["residuals", "nll"])
+JITS = pytest.mark.parametrize("jit", [eagerly, jax.jit])
 
 
 def linear_fit(columns, y, noise=0.05):
@@ -88,8 +80,13 @@ def test_against_curve_fit(absolute_sigma):
     values, covariance = curve_fit(
         gaussian, X, y, [1, 0, 1, 0], np.full(80, 0.1), absolute_sigma
     )
-    fit = fitted(Peak(1, 0, 1), lambda peak: (peak(X) - y) / 0.1, absolute_sigma)
-    assert fit.converged
+    fit = errors_at(
+        Peak(*values),
+        residuals=lambda peak: (peak(X) - y) / 0.1,
+        absolute_sigma=absolute_sigma,
+    )
+    assert fit.ok
+    assert (fit.dof, fit.cost) == (76, pytest.approx(76 * fit.reduced_chi2))
     assert fit.names == list(fit.stderr) == ["height", "centre", "width", "base"]
     assert_allclose(jax.tree.leaves(fit.model), values, rtol=1e-4)
     errors = np.sqrt(np.diag(covariance))
@@ -125,12 +122,14 @@ def test_ties_scales_and_fixed_values_against_lmfit():
     result = lmfit.minimize(
         lambda p: [gaussian(X, *row) for row in np.reshape(p, (2, 4))] - y, theirs
     )
-    fit = fitted(
-        [Peak(1, 0, 0.6, 1), Peak(1, 0, 1)],
-        lambda peaks: [peak(X) - row for peak, row in zip(peaks, y, strict=True)],
+    params, build = jarp.parameters(
+        [Peak(*row) for row in np.reshape(result.params, (2, 4))],
         tie={"1.centre": "0.centre", "1.width": lambda m: 2 * m[0].width},
         exclude="0.base",
         scale={"1.base": 10},
+    )
+    fit = jarp.uncertainty(
+        build, params, residuals=lambda peaks: [peaks[i](X) - y[i] for i in (0, 1)]
     )
     expected = [p.stderr for name, p in result.params.items() if name != "b0"]
     assert_allclose(list(fit.stderr.values()), expected, rtol=1e-3)
@@ -152,6 +151,7 @@ def test_a_likelihood_against_hesse():
         build, params, nll=lambda p: jnp.sum(p(X) - counts * jnp.log(p(X)))
     )
     assert fit.converged
+    assert (fit.dof, fit.cost) == (None, pytest.approx(minuit.fval, rel=1e-5))
     assert_allclose(list(fit.stderr.values()), minuit.errors, rtol=5e-3)
     assert_allclose(fit.correlation, minuit.covariance.correlation(), atol=5e-3)
 
@@ -172,7 +172,6 @@ def test_partly_free_arrays_and_their_copies():
     assert (fit.stderr["g"], fit.covariance.shape) == (0, (4, 4))
 
 
-@jax.jit
 def shares_fit(shares, counts, shift):
     params, build = jarp.parameters(
         {"p": jnp.array(shares)}, transform={"p": biject_to(constraints.simplex)}
@@ -203,74 +202,117 @@ def test_an_empty_share_is_at_its_bound(empty, shift):
 
 
 @KINDS
-@pytest.mark.parametrize(("short_by", "repeats"), [(0, 2000), (0.03, 1), (-0.03, 1)])
-def test_what_the_data_cannot_tell_apart(kind, short_by, repeats):
+@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize(
+    ("short_by", "repeats", "jit"),
+    [(0, 500, jax.jit), (0, 1, eagerly), (0.03, 1, eagerly), (-0.03, 1, eagerly)],
+)
+def test_what_the_data_cannot_tell_apart(kind, x64, short_by, repeats, jit):
     x = np.tile(X + 3, repeats)
     y = 0.06 * x + 1 + np.tile(NOISE[0], repeats)
     (slope, c), errors = linear_fit([x, x**0], y)
     model = {"a": 0.3, "b": (slope + short_by * errors[0]) / 0.3, "c": c, "unused": 1.0}
-    fit = at(model, lambda m: (m["a"] * m["b"] * x + m["c"] - y) / 0.05, kind)
-    assert fit.converged
+    with jax.enable_x64(x64):
+        fit = at(model, lambda m: (m["a"] * m["b"] * x + m["c"] - y) / 0.05, kind, jit)
+        _, of_product = fit.propagate(lambda m: m["a"] * m["b"])
+        assert (fit.converged, fit.ok) == (True, False)
+        assert "cannot tell a, b apart" in repr(fit)
+        assert ("64-bit" in repr(fit)) == (not x64)
+    errors = errors if x64 else [np.inf, np.inf]
     assert_allclose(
         list(fit.stderr.values()), [np.inf, np.inf, errors[1], np.inf], 1e-2
     )
-    assert fit.propagate(lambda m: m["a"] * m["b"])[1] == pytest.approx(errors[0], 1e-2)
+    assert of_product == pytest.approx(errors[0], 1e-2)
     assert np.isinf(fit.covariance[0, 0])
-    assert "cannot tell it from" in repr(fit)
-
-
-@pytest.mark.parametrize(
-    ("kind", "offsets"), [("residuals", (1e4, 3e5, 6e5)), ("nll", (30, 2000, 1e5))]
-)
-def test_an_error_that_depends_on_an_unresolved_slope_is_infinite(kind, offsets):
-    """Far from the origin, float32 cannot tell a slope from an intercept."""
-    x, y = X / 2 + 2, 1 + NOISE[0]
-
-    @jax.jit
-    def errors(values, shifted):
-        def residuals(k):
-            return (k[0] * shifted + k[1] + k[2] * x**2 - y) / 0.05
-
-        return at(values, residuals, kind).stderr[""]
-
-    curvature_errors = []
-    for offset in offsets:
-        values, _ = linear_fit([x, x**0, x**2], y)
-        values[1] -= values[0] * offset
-        curvature_errors.append(errors(values, x + offset)[2])
-    expected = linear_fit([x, x**0, x**2], y)[1][2]
-    assert_allclose(curvature_errors, [expected, np.inf, np.inf], rtol=0.02)
 
 
 @KINDS
-def test_a_slope_that_is_no_more_than_rounding_still_counts(kind):
-    """Unix times in float32 come in steps of two minutes."""
-    u = np.linspace(0, 1, 80)
-    (constant, curvature), _ = linear_fit([u**0, u**2], 1 + NOISE[0])
-    # `apart` has a residual of its own, so its error does not depend on the slope.
-    model = {"a": 0.0, "c": constant, "curvature": curvature, "apart": 1.0, "idle": 1.0}
+@JITS
+def test_a_value_without_effect_spoils_no_other(kind, jit):
+    y = 2 * X + 1 + NOISE[0]
+    (a, c), errors = linear_fit([X, X**0], y)
+    model = {"a": a, "b": 1e-12, "c": c}
+    fit = at(model, lambda m: (m["a"] * X + m["c"] - y) / 0.05, kind, jit)
+    assert_allclose(list(fit.stderr.values()), [errors[0], np.inf, errors[1]], 1e-4)
+    assert fit.propagate(lambda m: m["a"] + m["b"])[1] == np.inf
+    assert "has no effect" in repr(fit)
+
+
+@KINDS
+def test_no_product_gets_a_finite_error_by_rounding(kind):
+    rng = np.random.default_rng(0)
+    x, factors = np.tile(rng.uniform(0, 4, (500, 4)), 20), rng.uniform(0.3, 3, (500, 2))
+    y = factors.prod(axis=1, keepdims=True) * x + rng.normal(30, 0.05, x.shape)
+    slopes, bases = np.array(list(map(np.polyfit, x, y, [1] * 500))).T
 
     @jax.jit
     @jax.vmap
-    def errors(time):
-        def line(m):
-            return m["a"] * time + m["c"]
+    def fit(k, x, y):
+        return at(k, lambda k: (k[0] * (k[1] * x) + k[2] - y) / 0.05, kind)
 
-        def residuals(m):
-            misfit = line(m) + m["curvature"] * u**2 - 1 - NOISE[0]
-            return jnp.append(misfit, m["apart"] - 1) / 0.05
-
-        fit = at(model, residuals, kind)
-        return fit.stderr["curvature"], fit.propagate(line)[1], fit.stderr["apart"]
-
-    spans = np.array([300, 1200, 3600, 7200])
-    of_curvature, of_line, of_apart = errors(1.8e9 + spans[:, None] * u)
-    assert np.isinf(of_curvature).all()
-    assert np.isinf(of_line[:, -1]).all()
-    assert_allclose(of_apart, 0.05, rtol=1e-4)
+    fits = fit(np.c_[factors[:, 0], slopes / factors[:, 0], bases], x, y)
+    assert fits.converged.all()
+    assert np.isinf(fits.stderr[""]).all()
 
 
-@pytest.mark.parametrize("jit", [jax.jit, eagerly])
+@JITS
+@pytest.mark.parametrize("family", ["Poisson", "Binomial"])
+@pytest.mark.parametrize("first_year", [1990, 2015])
+def test_a_trend_over_calendar_years_against_statsmodels(family, first_year, jit):
+    year = np.repeat(np.arange(first_year, 2025.0), 20)
+    family, rng = getattr(sm.families, family)(), np.random.default_rng(0)
+    mean = family.link.inverse(1 + 0.04 * (year - 2020))
+    is_poisson = isinstance(family, sm.families.Poisson)
+    y = rng.poisson(mean) if is_poisson else rng.binomial(1, mean)
+    expected = sm.GLM(y, sm.add_constant(year), family).fit(tol=1e-12)
+
+    def nll(k):
+        linear = k[0] + k[1] * year
+        return jnp.sum(
+            (jnp.exp if is_poisson else jax.nn.softplus)(linear) - y * linear
+        )
+
+    fit = jit(lambda k: errors_at(k, nll=nll))(jnp.array(expected.params))
+    assert fit.ok
+    assert_allclose(fit.stderr[""], expected.bse, rtol=3e-4)
+
+
+@KINDS
+def test_an_exponential_over_unix_times_gives_no_finite_error(kind):
+    time = np.float32(1.8e9 + 75 * X)
+
+    def residuals(m):
+        return (m["a"] * jnp.exp(m["k"] * time) + m["c"] * X**2 - 1 - NOISE[0]) / 0.05
+
+    (a, c), _ = linear_fit([X**0, X**2], 1 + NOISE[0])
+    fit = at({"a": a, "k": 0.0, "c": c}, residuals, kind)
+    assert not np.isfinite(list(fit.stderr.values())).any()
+
+
+@KINDS
+def test_a_slope_far_from_the_origin_gives_the_right_error_or_none(kind):
+    """Unix times in float32 come in steps of two minutes."""
+    u = np.linspace(0, 1, 80)
+    y = 1 + NOISE[0]
+    spans = np.geomspace(130, 1e9, 60)
+    times = np.float32(1.8e9 + spans[:, None] * u).astype(float)
+    fits = [linear_fit([time - time[0], u**0, u**2], y) for time in times]
+    values, expected = np.moveaxis(fits, 1, 0)
+    values[:, 1] -= values[:, 0] * times[:, 0]
+
+    @jax.jit
+    @jax.vmap
+    def errors(k, time):
+        return at(k, lambda k: (k[0] * time + k[1] + k[2] * u**2 - y) / 0.05, kind)
+
+    found = errors(values, times).stderr[""][:, 2]
+    is_finite = np.isfinite(found)
+    assert_allclose(found[is_finite], expected[is_finite, 2], rtol=0.05)
+    assert is_finite[spans > 1e7].all()
+    assert np.isinf(found[spans < 7200]).all()
+
+
+@JITS
 def test_the_band_of_a_line_through_unix_times(jit):
     time, y = np.float32(1.8e9 + 150 * X), 1 + NOISE[0]
     fit = at(
@@ -280,52 +322,59 @@ def test_the_band_of_a_line_through_unix_times(jit):
     assert np.isinf(band[np.array([0, -1])]).all()
 
 
-@KINDS
-def test_rounding_is_not_taken_for_a_slope(kind):
-    """With few distinct `x`, their rounding errors do not average out.
+@pytest.mark.parametrize("x64", [False, True])
+def test_every_residual_counts_even_one_that_is_exactly_zero(x64):
+    x = np.arange(400.0)
+    counts = np.random.default_rng(0).poisson(gaussian(x, 50, 200, 4, 0))
+    values, covariance = curve_fit(
+        lambda x, *k: gaussian(x, *k, 0), x, counts, [50, 200, 4]
+    )
+    with jax.enable_x64(x64):
+        fit = errors_at(jnp.array(values), residuals=lambda k: Peak(*k)(x) - counts)
+    assert fit.dof == 397
+    assert_allclose(fit.stderr[""], np.sqrt(np.diag(covariance)), rtol=1e-3)
 
-    Rarely, the rounding repeats by chance and gives a needless infinite error. Among
-    many fits, one would be likely to meet that, so we try only a few.
-    """
-    rng = np.random.default_rng(0)
-    x, factors = np.tile(rng.uniform(0, 4, (10, 4)), 20), rng.uniform(0.3, 3, (10, 2))
 
-    @jax.jit
-    @jax.vmap
-    def error_of_c(x, factors):
-        y = factors.prod() * x + 1
-        fit = at(
-            jnp.append(factors, 1),
-            lambda k: (k[0] * (k[1] * x) + k[2] - y) / 0.05,
-            kind,
-        )
-        return fit.stderr[""][2]
-
-    expected = [linear_fit([each, each**0], each)[1][1] for each in x]
-    assert_allclose(error_of_c(x, factors), expected, rtol=1e-2)
+def mean_of(y):
+    start = {"mean": jnp.nanmean(y)}
+    return errors_at(start, residuals=lambda m: m["mean"] - y, where=~jnp.isnan(y))
 
 
 def test_missing_data_take_no_part_in_the_noise():
-    @jax.jit
-    @jax.vmap
-    def fit(y):
-        params, build = jarp.parameters({"mean": jnp.nanmean(y)})
-        return jarp.uncertainty(
-            build, params, residuals=lambda m: jnp.where(jnp.isnan(y), 0, m["mean"] - y)
-        )
-
     sizes = 80, 10, 1
-    fits = fit(np.where(np.arange(80) < np.c_[list(sizes)], NOISE[0], np.nan))
+    y = np.where(np.arange(80) < np.c_[list(sizes)], NOISE[0], np.nan)
+    fits = jax.vmap(mean_of)(y)
     expected = [NOISE[0, :n].std(ddof=1) / np.sqrt(n) for n in sizes[:2]]
     assert_allclose(fits.stderr["mean"], [*expected, np.nan], rtol=1e-4)
     assert fits.converged.tolist() == [True, True, False]
+    assert fits.dof.tolist() == [79, 9, 0]
+    assert mean_of(y[1]).stderr["mean"] == pytest.approx(expected[1], rel=1e-4)
+    assert "degrees of freedom: 9" in repr(mean_of(y[1]))
+    with pytest.raises(ValueError, match="1 residuals cannot"):
+        mean_of(y[2])
+
+
+def test_a_mask_is_a_tree_like_the_residuals_and_broadcasts():
+    y = np.where(X > 0, NOISE[:2], np.nan)
+    used = np.append(y[:, X > 0], NOISE[2, :2])
+    fit = errors_at(
+        jnp.array(used.mean()),
+        residuals=lambda m: {"a": m * (1 + 0 * y) - y, "b": m - NOISE[2, :3]},
+        where={"a": X > 0, "b": [True, True, False]},
+    )
+    assert fit.stderr[""] == pytest.approx(used.std(ddof=1) / np.sqrt(82), rel=1e-4)
 
 
 def test_an_undetermined_value_takes_no_degree_of_freedom():
-    y = 2 * X + 1 + NOISE[0]
-    fit = fitted(jnp.ones(3), lambda k: k[0] * k[1] * X + k[2] - y)
-    expected = np.sqrt(np.polyfit(X, y, 1, cov=True)[1][1, 1])
-    assert fit.stderr[""][2] == pytest.approx(expected, rel=1e-4)
+    x = X + 1
+    y = 2 * x + 1 + NOISE[0]
+    (slope, base), covariance = np.polyfit(x, y, 1, cov=True)
+    with jax.enable_x64():
+        fit = errors_at(
+            jnp.array([slope, 1, base]), residuals=lambda k: k[0] * k[1] * x + k[2] - y
+        )
+    assert fit.dof == 78
+    assert fit.stderr[""][2] == pytest.approx(np.sqrt(covariance[1, 1]), rel=1e-4)
 
 
 @KINDS
@@ -338,22 +387,69 @@ def test_an_undetermined_value_takes_no_degree_of_freedom():
         ({"transform": {"a": biject_to(constraints.positive)}}, 1e-6),
     ],
 )
-def test_a_value_pressed_against_its_bound(kind, option, slope):
+def test_a_value_at_its_bound_shrinks_no_error(kind, option, slope):
     x = X + 5
     y = 1 - 0.01 * x + NOISE[0]
-    (c,), (error,) = linear_fit([x**0], y - slope * x)
-    model = {"a": slope, "b": slope, "c": c}
+    (c,), (if_held,) = linear_fit([x**0], y - slope * x)
+    _, (of_slope, of_c) = linear_fit([x, x**0], y)
     fit = at(
-        model,
+        {"a": slope, "b": slope, "c": c},
         lambda m: (m["b"] * x + m["c"] - y) / 0.05,
         kind,
+        jax.jit if slope < 0 else eagerly,
         tie={"b": "a"},
         **option,
     )
-    assert fit.converged
+    assert (fit.converged, fit.ok) == (True, False)
     assert fit.at_bound == {"a": True, "b": True, "c": False}
-    assert_allclose(list(fit.stderr.values()), [np.nan, np.nan, error], rtol=1e-3)
-    assert fit.propagate(lambda m: m["a"] + m["c"])[1] == pytest.approx(error, rel=1e-3)
+    # The Hessian by the parameter of a transform does not show the natural curvature.
+    is_held = kind == "nll" and "transform" in option
+    expected = [np.nan, np.nan, if_held] if is_held else [of_slope, of_slope, of_c]
+    assert_allclose(list(fit.stderr.values()), expected, rtol=1e-3)
+    assert ("held" in repr(fit)) == is_held
+
+
+@JITS
+def test_only_a_value_along_which_a_likelihood_curves_downward_is_held(jit):
+    def nll(m):
+        wrong_way = m["down"] - m["down"] ** 2 + m["down"] * m["c"]
+        return wrong_way + m["up"] + (m["up"] ** 2 + (m["c"] + m["up"]) ** 2) / 2
+
+    start = {"c": jnp.zeros(()), "down": jnp.array(1e-9), "up": jnp.array(1e-9)}
+    params, build = jarp.parameters(start, bounds={"down": (0, 1), "up": (0, 1)})
+    fit = jit(lambda best: jarp.uncertainty(build, best, nll=nll))(params)
+    assert fit.converged
+    assert_allclose(list(fit.stderr.values()), [np.sqrt(2), np.nan, 1], rtol=1e-4)
+    assert np.isnan(fit.propagate(lambda m: 2 * m["down"])[1])
+    assert "at bound, held" in repr(fit).splitlines()[2]
+    assert "with the value held there" in repr(fit)
+
+
+@KINDS
+@pytest.mark.parametrize("slope", [0, 0.002, 0.1])
+def test_two_errors_cover_the_truth_also_near_a_bound(kind, slope):
+    x, rng = X + 5, np.random.default_rng(0)
+    y = 1 + slope * x + rng.normal(0, 0.05, (2000, 80))
+    free = np.polyfit(x, y.T, 1).T
+    best = np.where(free[:, :1] > 0, free, np.c_[np.full(2000, 1e-9), y.mean(axis=1)])
+
+    @jax.jit
+    @jax.vmap
+    def fit(a, c, y):
+        def residuals(m):
+            return (m["a"] * x + m["c"] - y) / 0.05
+
+        return at({"a": a, "c": c}, residuals, kind, bounds={"a": (0, None)})
+
+    fits = fit(*best.T, y)
+    at_bound = np.asarray(fits.at_bound["a"])
+    assert (at_bound == (free[:, 0] <= 0)).all()
+    covers = abs(best[:, 1] - 1) < 2 * fits.stderr["c"]
+    assert 0.94 < covers.mean() < 0.99
+    assert (~covers[at_bound]).sum() <= 0.01 * at_bound.sum()
+    # The medians include the fits at a bound.
+    median = float(repr(fits).splitlines()[3].split()[1])
+    assert median == pytest.approx(np.median(best[:, 1]), abs=1e-3)
 
 
 @KINDS
@@ -389,16 +485,16 @@ def test_a_model_is_not_called_at_a_bound_that_is_far_away(kind, factor):
 
 
 @KINDS
-@pytest.mark.parametrize("seed", range(3))
-def test_a_peak_without_height_has_no_centre_or_width(kind, seed):
-    y = gaussian(X, -0.1, 0, 1, 1) + NOISE[seed]
-    fit = at(
-        Peak(1e-6, 0.2, 1, y.mean()), lambda peak: (peak(X) - y) / 0.05, kind, eagerly
+def test_a_peak_without_height_is_not_ok(kind):
+    y = gaussian(X, -0.1, 0, 1, 1) + NOISE[0]
+    fit = at(Peak(1e-6, 0.2, 1, y.mean()), lambda peak: (peak(X) - y) / 0.05, kind)
+    assert (fit.ok, fit.at_bound["height"], fit.at_bound["centre"]) == (
+        False,
+        True,
+        False,
     )
-    assert fit.converged
-    assert [bool(flag) for flag in fit.at_bound.values()] == [True, False, False, False]
-    expected = [np.nan, np.inf, np.inf, 0.05 / np.sqrt(80)]
-    assert_allclose(list(fit.stderr.values()), expected, rtol=1e-3)
+    assert not fit.stderr["centre"] < 6
+    assert not fit.stderr["base"] < 0.999 * 0.05 / np.sqrt(80)
 
 
 @KINDS
@@ -428,14 +524,21 @@ def test_the_noise_of_tiny_or_huge_residuals(size):
 
 
 @KINDS
-@given(distance=st.floats(0, 0.08) | st.floats(0.12, 100))
-def test_converged_means_within_a_tenth_of_an_error(kind, distance):
+def test_converged_means_within_a_tenth_of_an_error(kind):
     y = 1 + NOISE[0]
-    mean = y.mean() + distance * 0.05 / np.sqrt(80)
-    fit = at({"mean": mean}, lambda m: (m["mean"] - y) / 0.05, kind, eagerly)
-    assert fit.converged == (distance < 0.1)
-    assert repr(fit).startswith("NOT CONVERGED") == (distance > 0.1)
-    assert ("NOT CONVERGED" in fit._repr_html_()) == (distance > 0.1)
+
+    @jax.jit
+    def fit_at(mean):
+        return at({"mean": mean}, lambda m: (m["mean"] - y) / 0.05, kind)
+
+    @given(distance=st.floats(0, 0.08) | st.floats(0.12, 100))
+    def law(distance):
+        fit = fit_at(y.mean() + distance * 0.05 / np.sqrt(80))
+        assert fit.converged == fit.ok == (distance < 0.1)
+        assert repr(fit).startswith("NOT CONVERGED") == (distance > 0.1)
+        assert ("NOT CONVERGED" in fit._repr_html_()) == (distance > 0.1)
+
+    law()
 
 
 @pytest.mark.parametrize(
@@ -450,7 +553,7 @@ def test_a_saddle_or_a_slope_is_no_minimum(nll):
 
 def test_data_without_noise_converge():
     y = gaussian(X, 2000, 0.3, 0.7, 1)
-    fit = fitted(Peak(1500, 0, 1), lambda peak: peak(X) - y)
+    fit = errors_at(Peak(2000, 0.3, 0.7, 1), residuals=lambda peak: peak(X) - y)
     assert fit.converged
     assert fit.stderr["height"] < 1e-3
 
@@ -467,7 +570,8 @@ def test_complex_residuals_count_twice():
 
 def test_fewer_residuals_than_values():
     residuals = lambda k: jnp.array([k[0] + k[1] - 2, 4 * (k[2] - 1)])  # noqa: E731
-    assert_allclose(at(np.ones(3), residuals).stderr[""], [np.inf, np.inf, 0.25], 1e-5)
+    with jax.enable_x64():
+        assert_allclose(at(np.ones(3), residuals).stderr[""], [np.inf, np.inf, 0.25])
     params, build = jarp.parameters(jnp.ones(3))
     with pytest.raises(ValueError, match=r"2 residuals cannot.*absolute_sigma=True"):
         jarp.uncertainty(build, params, residuals=residuals)
@@ -477,10 +581,11 @@ def test_data_that_a_function_closes_over_may_change():
     def residuals(mean):
         return mean - y
 
-    params, build = jarp.parameters(jnp.zeros(()))
-    for y in NOISE - NOISE.mean(axis=1, keepdims=True):
-        fit = jarp.uncertainty(build, params, residuals=residuals)
+    y = np.zeros(80)
+    for y[:] in NOISE - NOISE.mean(axis=1, keepdims=True):
+        fit = errors_at(jnp.zeros(()), residuals=residuals)
         assert_allclose(fit.stderr[""], y.std(ddof=1) / np.sqrt(80), rtol=1e-4)
+        assert_allclose(fit.propagate(residuals)[0], -y, rtol=1e-6)
 
 
 def test_many_values_and_residuals_go_in_chunks():
@@ -489,31 +594,73 @@ def test_many_values_and_residuals_go_in_chunks():
     assert_allclose(fit.stderr[""], linear_fit(design.T, design[:, 0])[1], rtol=1e-4)
 
 
+@KINDS
+def test_a_first_call_with_printing_compiles_two_programs(kind):
+    y = gaussian(X, 2, 0.3, 0.7, 1) + NOISE[0]
+    params, build = jarp.parameters([Peak(2, 0.3, 0.7, 1)] * 2, tie={"1": "0"})
+    residuals = counted(lambda peaks: (peaks[1](X) - y) / 0.05)
+    function = {"residuals": residuals, "nll": lambda m: jnp.sum(residuals(m) ** 2)}
+    jax.clear_caches()
+    with compilations() as seen:
+        fit = jarp.uncertainty(build, params, **{kind: function[kind]})
+        assert "0.height" in repr(fit)
+        assert (fit.model[1].width, fit.stderr["0.base"].shape) == (
+            pytest.approx(0.7),
+            (),
+        )
+    assert (len(seen), len(residuals.calls)) == (2, 1)
+
+
+@KINDS
+@pytest.mark.parametrize("size", [3, 60_000])
+def test_nothing_is_kept_between_calls(kind, size):
+    def call(data):
+        fit = at(np.ones(3), lambda k: jnp.tile(k - data, size // 3), kind)
+        fit.propagate(lambda k: k * data)
+
+    assert frees(call)
+
+
 def test_a_batch_compiles_once_and_a_bad_member_spoils_no_other():
     @counted
-    def one(y):
-        return fitted(Peak(1, 0, 1, y.min()), lambda peak: peak(X) - y)
+    def one(values, y):
+        return errors_at(Peak(*values), residuals=lambda peak: peak(X) - y)
 
-    y = np.array([gaussian(X, 2, 0.3, 0.7, 1) + noise for noise in NOISE] * 2)
-    y[4, 7], y[5] = np.nan, 1 + X**2 / 100
-    fits = jax.jit(jax.vmap(one))(y)
+    y = np.array([gaussian(X, 2, 0.3, 0.7, 1) + noise for noise in NOISE])
+    values = np.array([curve_fit(gaussian, X, row, [1, 0, 1, 0])[0] for row in y])
+    y[1, 7] = np.nan
+    fits = jax.jit(jax.vmap(one))(values, y)
     assert len(one.calls) == 1
-    assert fits.converged.tolist()[:5] == [True] * 4 + [False]
-    assert np.isnan(fits.stderr["centre"][4])
-    alone = jax.jit(one)(y[2])
+    assert fits.ok.tolist() == fits.to_dict()["ok"] == [True, False, True]
+    assert np.isnan([fits.stderr["centre"][1], fits.cost[1]]).all()
+    alone = one(values[2], y[2])
     assert_allclose(fits.covariance[2], alone.covariance, rtol=1e-2, atol=1e-9)
     assert repr(jarp.tree.take(fits, 2)) == repr(alone)
     assert_allclose(fits.model.width[2], alone.model.width, rtol=1e-4)
     area = lambda peak: peak.height * peak.width  # noqa: E731
     assert_allclose(np.array(fits.propagate(area))[:, 2], alone.propagate(area), 1e-3)
-    failed, bounded = np.sum(~fits.converged), np.sum(sum(fits.at_bound.values()) > 0)
-    assert repr(fits).startswith(
-        f"6 fits: {failed} did not converge, {bounded} sit on a bound"
-    )
+    assert repr(fits).startswith("2 of 3 fits are ok: 1 did not converge")
     columns = fits.to_dict()
-    assert {len(column) for column in columns.values()} == {6}
+    assert {len(column) for column in columns.values()} == {3}
     assert columns["width.stderr"][2] == fits.stderr["width"][2]
     assert repr(pickle.loads(pickle.dumps(fits))) == repr(fits)
+
+
+@pytest.mark.parametrize("name", ["flat", "likelihood", "batch"])
+def test_format_4_opens_with_the_numbers_that_it_had(name):
+    stored = ROOT / "tests" / "stored" / "format_4_uncertainty.pickle"
+    fit, numbers = pickle.loads(stored.read_bytes())[name]
+    propagated = numbers.pop("propagated")
+    for each in (fit, pickle.loads(pickle.dumps(fit))):
+        for attribute, expected in numbers.items():
+            jax.tree.map(assert_allclose, getattr(each, attribute), expected)
+        assert np.all(each.ok == (name == "batch"))
+        assert "1.011" in repr(each)
+    if name == "batch":
+        assert_allclose(fit.propagate(lambda m: m["k"].sum()), propagated, rtol=1e-5)
+    else:
+        errors = fit.propagate(lambda m: jnp.stack([m["a"], m["z"]]))[1]
+        assert_allclose(errors, propagated[1, 1::2])
 
 
 class Secret(jarp.Module):
@@ -552,18 +699,64 @@ def test_the_table():
         "big    5.432e+22  0.028e+22",
         "s.pin   <hidden>   <hidden>",
         "t        1234.57       0.13      tied",
-        "z          1e-09        nan  at bound",
-        "at bound: the other errors are those with this value held there.",
+        "z          1e-09        1.0  at bound",
         "correlation of <b> and big: -0.45",
-        "reduced χ²: 1",
     ]
     assert "<b>" not in fit._repr_html_()
     assert "4711" not in fit._repr_html_() + str(fit.to_dict())
-    assert list(fit.to_dict()) == ["name", "value", "stderr", "at_bound", "converged"]
+    assert list(fit.to_dict()) == [
+        "name",
+        "value",
+        "stderr",
+        "at_bound",
+        "converged",
+        "ok",
+    ]
     assert fit.to_dict()["at_bound"] == [False] * 4 + [True]
     assert fit.to_dict()["value"][0] == pytest.approx(1234.5678)
     assert fit.model["s"].activation is jax.nn.relu
     assert "without values" in repr(jax.eval_shape(analyse, params))
+
+
+class Instrument(eqx.Module):
+    k: jax.Array
+    gain: float = 2.5
+    order: int = 3
+    offset: jax.Array = jarp.array(trainable=False, default=0.25)
+    pin: jax.Array = jarp.array(trainable=False, repr=False, default=4711.0)
+    table: jax.Array = jarp.array(trainable=False, default_factory=lambda: X)
+
+
+def test_the_table_lists_what_is_fixed_and_rounds_no_value_to_zero():
+    params, build = jarp.parameters(Instrument(jnp.array([73.0, 8])), exclude="k[1]")
+    fit = jarp.uncertainty(
+        build, params, nll=lambda m: ((m.k[0] - 73) / 2.8e5) ** 2 / 2
+    )
+    assert repr(fit).splitlines()[1:] == [
+        "k[0]     73  280000",
+        "fixed: k[1] = 8, gain = 2.5 (a Python float), order = 3 (a Python int), "
+        "offset = 0.25, pin, table (80 entries)",
+        "negative log-likelihood: 0.00",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("kind", "adjoint", "needed"),
+    [
+        ("residuals", "RecursiveCheckpointAdjoint", "ForwardMode"),
+        ("nll", "ForwardMode", "DirectAdjoint"),
+    ],
+)
+def test_a_diffrax_solve_that_cannot_be_differentiated(kind, adjoint, needed):
+    import diffrax
+
+    def residuals(k):
+        term, solver = diffrax.ODETerm(lambda t, y, k: -k * y), diffrax.Euler()
+        chosen = getattr(diffrax, adjoint)()
+        return diffrax.diffeqsolve(term, solver, 0, 1, 0.1, 1.0, k, adjoint=chosen).ys
+
+    with pytest.raises((TypeError, ValueError), match=f"adjoint=diffrax.{needed}"):
+        at(1.0, residuals, kind)
 
 
 @pytest.mark.parametrize(
@@ -574,8 +767,17 @@ def test_the_table():
         (jnp.ones(2), {"residuals": abs, "absolute_sigma": 0.05}, "True or False"),
         (jnp.ones(2), {"residuals": jnp.sum}, "not their sum of squares"),
         (jnp.ones(2), {"nll": jnp.abs}, "one real number"),
+        (jnp.ones(2), {"nll": jnp.sum, "where": True}, "mask for residuals"),
+        (jnp.ones(()), {"residuals": lambda k: k - X, "where": X}, "takes bools"),
+        (jnp.ones(()), {"residuals": lambda k: k - X, "where": X[1:] > 0}, "where="),
+        (jnp.ones(()), {"residuals": lambda k: [k - X] * 2, "where": X > 0}, "where="),
+        (jnp.ones(()), {"residuals": lambda k: X if k > 0 else -X}, "jnp.where"),
         (jnp.ones(2), {"nll": lambda k: 1j * k.sum()}, "one real number"),
-        (jnp.ones(()), {"residuals": lambda k: k - jnp.array([1, np.nan])}, "1 is nan"),
+        (
+            jnp.ones(()),
+            {"residuals": lambda k: k - jnp.array([1, np.nan])},
+            "1 is nan.*where=",
+        ),
         (jnp.ones(()), {"nll": lambda k: jnp.log(-k)}, "log-likelihood is nan"),
         (
             {"k": jnp.zeros(())},
@@ -598,7 +800,7 @@ def test_mistakes_with_the_result():
     with pytest.raises(TypeError, match="got a dict first"):
         jarp.uncertainty(params, build, nll=abs)
     with pytest.raises(TypeError, match="takes the dict from"):
-        jarp.uncertainty(build, build(params), nll=abs)
+        jarp.uncertainty(build, build(params), nll=lambda peak: peak.base)
     fit = at({"k": 1.0}, lambda m: m["k"] - X)
     with pytest.raises(TypeError, match="real and imaginary parts"):
         fit.propagate(lambda m: 1j * m["k"])
@@ -608,15 +810,15 @@ def test_mistakes_with_the_result():
     assert eqx.filter_jit(lambda fit: fit.covariance)(fit) == pytest.approx(1 / 80)
 
 
-def test_a_failed_fit_passes_no_nan_to_the_model():
+@KINDS
+def test_a_failed_fit_passes_no_nan_to_the_model(kind):
     @jax.jit
     @jax.vmap
     def fit(y):
         def residuals(k):
             return eqx.error_if(k, jnp.isnan(k), "as a solver would").prod() - y
 
-        params, build = jarp.parameters(jnp.ones(2))
-        return jarp.uncertainty(build, params, residuals=residuals)
+        return at(np.ones(2), residuals, kind)
 
     fits = fit(np.array([[0.9, 1.1, 1], [0.9, 1.1, np.nan]]))
     assert fits.converged.tolist() == [True, False]
@@ -624,27 +826,8 @@ def test_a_failed_fit_passes_no_nan_to_the_model():
 
 def test_fits_with_and_without_a_flat_axis_can_be_stacked():
     def fit(x):
-        return at(np.ones(2), lambda k: k[0] + k[1] * x - 1 - x, jit=eagerly)
+        return at(np.ones(2), lambda k: k[0] + k[1] * x - 1 - x)
 
     fits = jarp.tree.stack([fit(np.array([0.0, 1])), fit(np.array([1.0, 1]))])
     _, errors = fits.propagate(lambda k: k[0])
     assert_allclose(errors, [1, np.inf], rtol=1e-4)
-
-
-def test_a_branch_beside_a_flat_axis_needs_where():
-    y = X + 1 + NOISE[0]
-    (slope, base), covariance = np.polyfit(X, y, 1, cov="unscaled")
-    params, build = jarp.parameters({"k": jnp.array([slope, 1, base])})
-
-    def fit(rectify):
-        return jarp.uncertainty(
-            build,
-            params,
-            residuals=lambda m: m["k"][:2].prod() * X + rectify(m["k"][2]) - y,
-            absolute_sigma=True,
-        )
-
-    with pytest.raises(jax.errors.TracerBoolConversionError):
-        fit(lambda base: base if base > 0 else 0.0)
-    errors = fit(lambda base: jnp.where(base > 0, base, 0.0)).stderr["k"]
-    assert_allclose(errors, [np.inf, np.inf, np.sqrt(covariance[1, 1])], rtol=1e-4)

@@ -147,7 +147,7 @@ class Secret(jarp.Module):
     eps: float = jarp.static(default=1e-5)
 
 
-def test_the_table_lists_python_floats_and_hides_what_is_hidden():
+def test_the_table_lists_python_numbers_and_hides_what_is_hidden():
     _, build = jarp.parameters([Secret(), 0.5, 3])
     assert repr(build).splitlines()[1:-1] == [
         "0.w     free        float32[]  in [0, inf]",
@@ -155,6 +155,7 @@ def test_the_table_lists_python_floats_and_hides_what_is_hidden():
         "0.salt  not fitted  float      a Python float",
         "0.rate  not fitted  0.25       a Python float",
         "1       not fitted  0.5        a Python float",
+        "2       not fitted  3          a Python int",
     ]
     assert "4711" not in build._repr_html_()
 

@@ -1,1 +1,1 @@
-"""Standard errors of a fit, from the derivatives at its optimum."""
+"""Fits, and their standard errors."""

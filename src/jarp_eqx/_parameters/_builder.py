@@ -72,7 +72,7 @@ class Recipe:
 
     @functools.cached_property
     def outline(self) -> list[Part]:
-        """The model's arrays, without their values, and its Python floats."""
+        """The model's arrays, without their values, and its Python numbers."""
 
         def read(model: PyTree) -> list[Part]:
             return [
@@ -110,9 +110,10 @@ class Recipe:
 
 
 def _could_have_been_fitted(part: Part) -> bool:
-    """Whether this is a Python float in a place that may hold an array."""
+    """Whether this is a Python number in a place that may hold an array."""
     is_auto = part.declared is not None and part.declared.role == "auto"
-    return isinstance(part.value, float) and (part.is_leaf or is_auto)
+    is_number = isinstance(part.value, float) or type(part.value) is int
+    return is_number and (part.is_leaf or is_auto)
 
 
 class Builder(NoWeights, Generic[_T]):
@@ -299,8 +300,9 @@ class Builder(NoWeights, Generic[_T]):
         for part in recipe.outline:
             path = part.path
             if path not in recipe.arrays:
-                value = "float" if part.is_hidden else value_cell(part.value)
-                yield shown(path), "not fitted", value, "a Python float"
+                kind = type(part.value).__name__
+                value = kind if part.is_hidden else value_cell(part.value)
+                yield shown(path), "not fitted", value, f"a Python {kind}"
                 continue
             role, value = "free", short(jax.ShapeDtypeStruct(*recipe.arrays[path]))
             rule = str(self._maps.get(path, ""))
