@@ -18,7 +18,7 @@ PUBLIC = {
         field filter_checkpoint filter_eval_shape filter_grad filter_hessian
         filter_jacfwd filter_jacrev filter_jit filter_jvp filter_make_jaxpr
         filter_value_and_grad filter_vjp filter_vmap filtered first_true_index
-        fori_loop frozen frozen_static lax load_state_dict optimizer options
+        fit fori_loop frozen frozen_static lax load_state_dict optimizer options
         parameters partial ravel replace set_options
         state_dict static switch trace tree typed uncertainty while_loop
     """,

@@ -20,6 +20,7 @@ from jarp_eqx._classes._derived import derived
 from jarp_eqx._classes._fields import array, auto, field, static
 from jarp_eqx._classes._module import Module
 from jarp_eqx._classes._replace import replace
+from jarp_eqx._fitting._fit import fit
 from jarp_eqx._fitting._result import Uncertainty
 from jarp_eqx._fitting._uncertainty import uncertainty
 from jarp_eqx._options import options, set_options
@@ -68,6 +69,7 @@ __all__ = [
     "filter_vmap",
     "filtered",
     "first_true_index",
+    "fit",
     "fori_loop",
     "frozen",
     "frozen_static",

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from nist import PROBLEMS, residuals_of
+from nist import PROBLEMS, reaches_the_optimum, residuals_of
 
 import jarp_eqx as jarp
 
@@ -29,3 +29,21 @@ def test_the_certified_errors(name, is_jitted, dtype, tolerance):
     np.testing.assert_allclose(fit.stderr[""], PROBLEMS[name]["stderr"], rtol=tolerance)
     # NIST gives 11 digits, and the errors of this problem are in the tenth.
     assert fit.converged or (name, dtype) == ("Lanczos1", "float64")
+
+
+@pytest.mark.parametrize(("dtype", "least"), [("float32", 50), ("float64", 53)])
+def test_nist_from_its_starts(dtype, least):
+    count = 0
+    with jax.enable_x64(dtype == "float64"):
+        for name, problem in PROBLEMS.items():
+            for start in problem["starts"]:
+                found = jarp.fit(start, residuals=residuals_of(name), throw=False)
+                count += reaches_the_optimum(found, problem)
+    assert count >= least
+
+
+def test_a_narrow_valley_of_nist_under_jit():
+    fit = jax.jit(lambda start: jarp.fit(start, residuals=residuals_of("Bennett5")))
+    assert reaches_the_optimum(
+        fit(PROBLEMS["Bennett5"]["starts"][1]), PROBLEMS["Bennett5"]
+    )

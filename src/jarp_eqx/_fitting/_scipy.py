@@ -1,0 +1,167 @@
+"""Find a minimum outside jit: SciPy's trust region, and then Newton steps."""
+
+import functools
+import math
+
+import numpy as np
+
+from jarp_eqx._fitting._covariance import NEAR, norm
+from jarp_eqx._fitting._objective import Candidate, Derivatives, Objective
+
+Bounds = tuple[np.ndarray, np.ndarray]
+
+_MAX_ROUNDS = 5
+_MAX_NEWTON_STEPS = 8
+# How far a likelihood may fall in one round, as a multiple of its size.
+_HEADROOM = 1000
+
+
+def minimise(
+    objective: Objective, start: np.ndarray, bounds: Bounds, max_steps: int
+) -> Candidate:
+    """Solve, and while that stops short, scale again and go on from there.
+
+    A coordinate with equal bounds is held.
+    """
+    point, num_rounds = start, 0
+    while True:
+        found, num_steps = _solve(objective, point, bounds, max_steps)
+        max_steps, num_rounds = max_steps - num_steps, num_rounds + 1
+        best = objective.analyse(found, bounds)
+        best = _onto_bounds(objective, best, start, bounds)
+        best = _polish(objective, best, bounds, min(_MAX_NEWTON_STEPS, max_steps))
+        is_spent = max_steps <= 0 or num_rounds == _MAX_ROUNDS
+        if best.analysis.converged or is_spent or (best.point == point).all():
+            return best
+        point = best.point
+
+
+def _onto_bounds(
+    objective: Objective, best: Candidate, start: np.ndarray, bounds: Bounds
+) -> Candidate:
+    """Put each value exactly on the bound that it has as good as reached.
+
+    SciPy stays strictly inside. But only at a height of zero does it show that a peak
+    has no centre, which would otherwise never converge.
+    """
+    bound = best.analysis.active_bounds
+    with np.errstate(invalid="ignore"):
+        has_arrived = abs(best.point - bound) <= abs(start - bound) / 1000
+    point = np.where(has_arrived | (start == bound), bound, best.point)
+    if (point == best.point).all():
+        return best
+    there = objective.analyse(point, bounds)
+    is_sound = np.isfinite(there.analysis.distance) and objective.is_no_worse(
+        there, best
+    )
+    return there if is_sound else best
+
+
+def _polish(
+    objective: Objective, best: Candidate, bounds: Bounds, num_steps: int
+) -> Candidate:
+    """Take Newton steps, and keep the point that is nearest to a minimum.
+
+    They go by the gradient, which rounding blurs much later than the cost. A step may
+    go uphill on the way, as it does to cut a corner of a narrow valley.
+    """
+    latest = best
+    for _ in range(num_steps):
+        if not latest.analysis.distance > NEAR / 100:
+            break
+        point = np.clip(latest.point + latest.analysis.newton_step, *bounds)
+        latest = objective.analyse(objective.rounded(point), bounds)
+        is_nearer = latest.analysis.distance < best.analysis.distance
+        if is_nearer and objective.is_no_worse(latest, best):
+            best = latest
+        elif best.analysis.converged:
+            break
+    return best
+
+
+def _solve(
+    objective: Objective, start: np.ndarray, bounds: Bounds, max_steps: int
+) -> tuple[np.ndarray, int]:
+    """One run of SciPy's solver. Give its result and its number of steps."""
+    from scipy.optimize import least_squares
+
+    lower, upper = bounds
+    is_free = lower < upper
+
+    def measure(point: np.ndarray) -> tuple[Derivatives, np.ndarray]:
+        steps = objective.steps(point)
+        return objective.measure(point, np.diag(steps))[0], steps
+
+    first, steps = measure(start)
+    if not (is_free.any() and _is_finite(first)):
+        return start, 0
+    # SciPy's tolerances are absolute, so its problem is one without units: the
+    # residuals have a length of one, and so has their change by each coordinate.
+    if first.cost is None:
+        size, least = norm(first.values) or 1.0, 0.0
+    else:
+        headroom = _HEADROOM * (1 + abs(first.cost))
+        size, least = math.sqrt(2 * headroom), first.cost - headroom
+    lengths = norm(_as_residuals(first, steps, least)[1]) / size
+    units = (steps / np.where(lengths > 0, lengths, 1))[is_free]
+    # SciPy's first step is as long as its start, which must thus not be near zero.
+    first_z = np.maximum(abs(start[is_free]) / units, 0.01)
+
+    def point_at(z: np.ndarray) -> np.ndarray:
+        point = start.copy()
+        point[is_free] = start[is_free] + (z - first_z) * units
+        return objective.rounded(np.clip(point, lower, upper))
+
+    @functools.lru_cache(maxsize=1)
+    def evaluate(z: bytes) -> tuple[np.ndarray, np.ndarray]:
+        at, steps = measure(point_at(np.frombuffer(z)))
+        if not _is_finite(at):  # SciPy then tries a shorter step
+            return np.full(num_residuals, np.nan), np.zeros(0)
+        residuals, rows = _as_residuals(at, steps, least)
+        return residuals / size, rows[is_free].T * (units / steps[is_free] / size)
+
+    num_residuals = len(_as_residuals(first, steps, least)[0])
+    low, high = ((side - start)[is_free] / units + first_z for side in bounds)
+    # SciPy would nudge a start off its bound, and take its scales from there. Beside a
+    # height of 1e-10, that lets a width run away.
+    margin = 1e-9 * (1 + first_z)
+    low, high = np.minimum(low, first_z - margin), np.maximum(high, first_z + margin)
+    with np.errstate(all="ignore"):
+        solution = least_squares(
+            lambda z: evaluate(z.tobytes())[0],
+            first_z,
+            lambda z: evaluate(z.tobytes())[1],  # pyright: ignore[reportArgumentType]
+            bounds=(low, high),
+            x_scale="jac",
+            ftol=1e-12 if objective.is_likelihood else 1e-9,
+            xtol=1e-10,
+            gtol=1e-15,
+            max_nfev=max_steps,
+        )
+    return point_at(solution.x), solution.nfev
+
+
+def _is_finite(at: Derivatives) -> bool:
+    return all(np.isfinite(x).all() for x in at if x is not None)
+
+
+def _as_residuals(
+    at: Derivatives, steps: np.ndarray, least: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Residuals and their rows. For a likelihood, ones with its value and derivatives.
+
+    `least_squares` is SciPy's one quick solver that takes both curvature and bounds,
+    and steps back from a NaN. So one residual, the root of twice the cost above
+    `least`, gives it the value and the gradient. The others are zero, and their rows
+    are a root of the Hessian, with any downward curvature turned upward.
+    """
+    if at.cost is None:
+        return at.values, at.rows
+    hessian = at.rows * steps[None]
+    scales = np.sqrt(abs(np.diagonal(hessian)))
+    scales = np.where(scales > 0, scales, 1)
+    values, vectors = np.linalg.eigh(hessian / np.outer(scales, scales))
+    root = scales[:, None] * vectors * np.sqrt(abs(values))
+    height = math.sqrt(2 * max(at.cost - least, 0))
+    slopes = at.values * steps / (height or math.inf)
+    return np.append(np.zeros(len(steps)), height), np.column_stack([root, slopes])
