@@ -153,6 +153,7 @@ def test_a_big_endian_array_is_as_a_native_one(dtype):
             [
                 models.Plain(x).x,
                 jarp.ravel(tree)[0],
+                jarp.ravel(x)[1].unravel(x),
                 jax.jit(jarp.Structure.unravel)(rest, flat),
                 jax.jit(lambda f, p: f(p))(build, params),
                 jax.jit(lambda f, p: f(p))(build_fixed, fixed),

@@ -16,6 +16,7 @@ from jarp_eqx._constraints._starts import Subject, require_start, try_start
 from jarp_eqx._internals import is_staging
 from jarp_eqx._partition._arrays import (
     AnyArray,
+    as_plain_numpy,
     at_least_float32,
     eager_if_concrete,
     is_complex,
@@ -136,7 +137,7 @@ class Structure(NoWeights, Generic[_T]):
             refuse_masked(given, "The vector")
             items = list(given) if isinstance(given, tuple) else given
             is_on_host = hasattr(type(given), "__array__") or is_number_list(items)
-            array = np.asarray(items) if is_on_host else None
+            array = as_plain_numpy(np.asarray(items)) if is_on_host else None
         if array is None or array.shape[-1:] != (self.size,):
             raise ValueError(
                 f"Expected a vector of {self.size} entries, with any batch axes in "
