@@ -22,7 +22,7 @@ from jarp_eqx._partition._arrays import (
     is_numeric,
     kind_rank,
     lost_in_cast,
-    refuse_masked,
+    refuse_unit_or_mask,
     to_host_array,
 )
 from jarp_eqx._partition._optree import flatten_in_order
@@ -75,7 +75,7 @@ def _to_array(
     if isinstance(value, jax.Array):
         is_weak = getattr(value, "weak_type", False)
         return jax.lax.convert_element_type(value, value.dtype) if is_weak else value
-    refuse_masked(value, subject)
+    refuse_unit_or_mask(value, subject)
     if is_lookalike(type(value)):
         value = np.asarray(value)
     widened = value

@@ -21,7 +21,7 @@ from jarp_eqx._partition._arrays import (
     is_python_number,
     is_shaped,
     kind_rank,
-    refuse_masked,
+    refuse_unit_or_mask,
 )
 from jarp_eqx._text import described, entry_name, short
 
@@ -55,7 +55,7 @@ def transform_name(transform: Transform) -> str:
 
 def real_array(given: object, what: str, subject: str) -> AnyArray:
     """A bound or a scale as an array: NumPy's, unless it is traced."""
-    refuse_masked(given, subject)
+    refuse_unit_or_mask(given, subject)
     array = jnp.asarray(given) if has_tracers(given) else np.asarray(given)
     if kind_rank(array.dtype) > 2:
         raise TypeError(f"{subject}: {what} must be real or None, got {short(given)}.")
@@ -91,7 +91,7 @@ class Bounds:
 
     @classmethod
     def parse(cls, given: object, subject: str, may_trace: bool = False) -> Self:
-        refuse_masked(given, subject)
+        refuse_unit_or_mask(given, subject)
         if not isinstance(given, tuple | list) or len(given) != 2:
             raise TypeError(
                 f"{subject}: bounds are a pair (lower, upper), with None for an open "

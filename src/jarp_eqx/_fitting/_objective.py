@@ -19,7 +19,7 @@ from jarp_eqx._fitting import _covariance
 from jarp_eqx._fitting._covariance import Analysis, Array, Position, namespace
 from jarp_eqx._internals import is_tracing
 from jarp_eqx._parameters._coordinates import Coordinates
-from jarp_eqx._partition._arrays import gathered, is_complex, refuse_masked
+from jarp_eqx._partition._arrays import gathered, is_complex, refuse_unit_or_mask
 from jarp_eqx._paths._parts import shown
 from jarp_eqx._text import described, noting, short
 
@@ -399,7 +399,7 @@ def _masks(caller: str, result: PyTree, where: PyTree) -> list[Array] | None:
         f"{caller}: where= must be a tree like the residuals, {short(result)}."
     ):
         for given, leaf in zip(treedef.flatten_up_to(where), leaves, strict=True):
-            refuse_masked(given, f"{caller}(where=)")
+            refuse_unit_or_mask(given, f"{caller}(where=)")
             mask = given if isinstance(given, jax.core.Tracer) else gathered(given)
             if mask.dtype != bool:
                 raise TypeError(

@@ -23,7 +23,7 @@ from jarp_eqx._constraints._starts import (
     try_start,
 )
 from jarp_eqx._parameters._builder import Builder
-from jarp_eqx._parameters._parameters import Plan, _subject
+from jarp_eqx._parameters._parameters import Plan, start_subject
 from jarp_eqx._partition._arrays import (
     AnyArray,
     at_least_float32,
@@ -162,7 +162,7 @@ class Coordinates:
             value_map = self._maps.get(path, ValueMap())
             x = x if has_tracers(x) else from_numpy(gathered(x), shown(path))
             x = x if mask is None else mask.take(x)
-            subject = _subject(plan, path, x.shape, mask)
+            subject = start_subject(plan, path, x.shape, mask)
             if value_map.transform is not None:
                 with eager_if_concrete((x, value_map)):
                     start = try_start(value_map, jnp.asarray(x))

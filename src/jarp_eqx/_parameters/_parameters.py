@@ -326,7 +326,7 @@ def _start_of(plan: Plan, path: str) -> Any:
             return x
         with _naming_the_transform(path):
             start = try_start(value_map, x)
-    subject = _subject(plan, path, x.shape, mask)
+    subject = start_subject(plan, path, x.shape, mask)
     return require_start(start, value_map, x, subject)
 
 
@@ -339,7 +339,7 @@ def _naming_the_transform(path: str) -> AbstractContextManager[None]:
     return noting(f"That is the transform of {shown(path)}.")
 
 
-def _subject(
+def start_subject(
     plan: Plan, path: str, shape: tuple[int, ...], mask: EntryMask | None
 ) -> Subject:
     name, is_hidden = f"{plan.caller}: {shown(path)}", path in plan.hidden

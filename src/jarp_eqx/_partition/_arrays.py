@@ -238,12 +238,12 @@ def _has_unit(value: Any) -> bool:
     return is_lookalike(type(inner)) and _has_unit(inner)
 
 
-def refuse_masked(value: Any, subject: str) -> None:
+def refuse_unit_or_mask(value: Any, subject: str) -> None:
     """Refuse a value whose unit or mask `np.asarray` would drop, also inside lists."""
     cls = type(value)
     if cls is list or cls is tuple:
         for item in () if set(map(type, value)) <= {*NUMBERS} else value:
-            refuse_masked(item, subject)
+            refuse_unit_or_mask(item, subject)
     elif not is_lookalike(cls):
         return
     elif _has_unit(value):
@@ -322,7 +322,7 @@ def to_host_array(value: object, subject: str) -> np.ndarray:
     JAX itself would wrap an integer that is too wide, and may share the memory of
     a NumPy array that its owner goes on to change.
     """
-    refuse_masked(value, subject)
+    refuse_unit_or_mask(value, subject)
     try:
         original = as_plain_numpy(np.asarray(value))
     except ValueError:

@@ -5,7 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from jaxtyping import PyTree
 
-from jarp_eqx._partition._arrays import is_lookalike, lookalike_error, refuse_masked
+from jarp_eqx._partition._arrays import (
+    is_lookalike,
+    lookalike_error,
+    refuse_unit_or_mask,
+)
 from jarp_eqx._paths._parts import Part, shown
 from jarp_eqx._paths._selection import Selection, choose
 
@@ -60,11 +64,11 @@ def refuse_lookalikes(
     for index, part in enumerate(all_parts):
         if is_lookalike(type(part.value)) and part.is_leaf:
             if part.is_array:
-                refuse_masked(part.value, shown(part.path))
+                refuse_unit_or_mask(part.value, shown(part.path))
             else:
                 metadata.append(index)
     for part in chosen_if_floats(
         all_parts, metadata, select, exclude, caller, can_take
     ):
-        refuse_masked(part.value, shown(part.path))
+        refuse_unit_or_mask(part.value, shown(part.path))
         raise lookalike_error(part.value, f"{caller}: {shown(part.path)}")

@@ -20,7 +20,7 @@ from jaxtyping import PyTree
 from jarp_eqx._partition._arrays import (
     is_complex,
     is_number_list,
-    refuse_masked,
+    refuse_unit_or_mask,
     x64_is_on,
 )
 from jarp_eqx._partition._guard import Guard, guard_for
@@ -344,7 +344,7 @@ def _as_bound(value: ArrayLike, dtype: np.dtype) -> ArrayLike:
 def broadcast(layout: Layout, given: PyTree, default: ArrayLike | None) -> jax.Array:
     plan, values = layout.plan, _values_to_broadcast(layout, given, default)
     for index, value in enumerate(values):
-        refuse_masked(value, layout.path_of(index))
+        refuse_unit_or_mask(value, layout.path_of(index))
         if not eqx.is_array_like(value):
             raise TypeError(
                 f"{layout.path_of(index)}: expected a scalar or an array to "

@@ -22,7 +22,7 @@ from jarp_eqx._partition._arrays import (
     is_complex,
     is_number_list,
     is_numeric,
-    refuse_masked,
+    refuse_unit_or_mask,
 )
 from jarp_eqx._paths._parts import NoWeights
 from jarp_eqx._ravel._bounds import VectorBounds, real_dtype, slack_by_leaf
@@ -134,7 +134,7 @@ class Structure(NoWeights, Generic[_T]):
         """Check that the user passed a vector, with any batch axes in front."""
         array: Any = given
         if not isinstance(given, jax.Array):
-            refuse_masked(given, "The vector")
+            refuse_unit_or_mask(given, "The vector")
             items = list(given) if isinstance(given, tuple) else given
             is_on_host = hasattr(type(given), "__array__") or is_number_list(items)
             array = as_plain_numpy(np.asarray(items)) if is_on_host else None

@@ -19,7 +19,7 @@ from jarp_eqx._partition._arrays import (
     is_lookalike,
     is_shaped,
     lookalike_error,
-    refuse_masked,
+    refuse_unit_or_mask,
 )
 from jarp_eqx._partition._metadata import is_flat
 from jarp_eqx._partition._optree import flatten_node
@@ -190,7 +190,7 @@ def _refuse_unsaved(part: Part) -> None:
     """
     value, subject = part.value, f"state_dict: {shown(part.path)}"
     if is_lookalike(type(value)):
-        refuse_masked(value, subject)
+        refuse_unit_or_mask(value, subject)
         raise lookalike_error(value, subject)
     if not _is_setting(value) or (part.is_leaf and _is_mutable(value)):
         raise TypeError(

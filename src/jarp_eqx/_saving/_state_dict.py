@@ -23,7 +23,7 @@ from jarp_eqx._partition._arrays import (
     is_shaped,
     kind_rank,
     lost_in_cast,
-    refuse_masked,
+    refuse_unit_or_mask,
 )
 from jarp_eqx._partition._metadata import Box, same
 from jarp_eqx._paths._parts import RAW, child_path, same_path, shown, with_changes
@@ -53,7 +53,7 @@ def _is_row_major(array: Any) -> bool:
 
 
 def _stored_form(key: str, value: Any) -> Any:
-    refuse_masked(value, shown(key))
+    refuse_unit_or_mask(value, shown(key))
     if isinstance(value, jax.Ref):
         value = value[...]
     if is_key(value):
@@ -194,7 +194,7 @@ def _loaded_form(key: str, value: Any, like: Any) -> object:
     """Give a stored value the form of `like`, or raise `_Misfit`."""
     if isinstance(like, jax.Ref):  # a new one, so that `like` stays as it is
         return jax.new_ref(_loaded_form(key, value, like[...]))
-    refuse_masked((value, like), shown(key))
+    refuse_unit_or_mask((value, like), shown(key))
     if is_key(value):
         value = jax.random.key_data(value)
     elif not isinstance(value, jax.Array):
