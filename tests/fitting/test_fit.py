@@ -349,9 +349,10 @@ def test_without_optimistix_only_a_traced_fit_is_refused(monkeypatch):
         jitted_fit(0, residuals=lambda m: m - Y)
 
 
-def test_a_pandas_start_is_not_passed_over():
-    with pytest.raises(TypeError, match=r"fit: s .*Series"):
-        jarp.fit({"a": 1, "s": pd.Series([1.0])}, nll=abs)
+def test_a_big_endian_start_and_a_pandas_mask():
+    start, where = np.zeros(2, ">f8"), pd.Series(T > 1)
+    found = jarp.fit(start, residuals=lambda k: k[0] * T + k[1] - Y, where=where)
+    assert_allclose(found.model, np.polyfit(T[where], Y[where], 1), rtol=1e-4)
 
 
 def test_a_fit_is_not_differentiated():

@@ -35,8 +35,14 @@ LABELLED = {
     "DataArray": xr.DataArray(X, attrs={"units": "km"}),
     "Dataset": xr.Dataset({"a": ("x", X)}),
 }
+
+
+def fit(tree, **options):
+    return jarp.fit(tree, nll=lambda m: jnp.sum(m["w"] ** 2), **options)
+
+
 TAKE_A_TREE = pytest.mark.parametrize(
-    "call", [jarp.ravel, jarp.parameters, jarp.state_dict]
+    "call", [jarp.ravel, jarp.parameters, fit, jarp.state_dict]
 )
 
 
@@ -48,6 +54,9 @@ def test_a_unit_is_never_dropped(x):
         lambda: models.Plain([x, x]),
         lambda: jarp.replace(models.Plain(), x={"x": x}),
         lambda: jarp.ravel(tree),
+        lambda: fit(tree),
+        lambda: fit(plain, bounds={"x": (x, None)}),
+        lambda: jarp.parameters(plain)[1](tree),
         lambda: jarp.parameters(tree),
         lambda: jarp.state_dict(tree),
         lambda: jarp.load_state_dict(plain, tree),

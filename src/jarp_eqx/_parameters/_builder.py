@@ -23,6 +23,7 @@ from jarp_eqx._constraints._starts import (
 )
 from jarp_eqx._parameters._ties import ArrayType, Tie, blank, origins, tied_values
 from jarp_eqx._partition._arrays import (
+    as_plain_numpy,
     at_least_float32,
     eager_if_concrete,
     has_tracers,
@@ -30,6 +31,7 @@ from jarp_eqx._partition._arrays import (
     is_python_number,
     is_shaped,
     kind_rank,
+    refuse_unit_or_mask,
 )
 from jarp_eqx._partition._metadata import Box
 from jarp_eqx._partition._skeleton import Skeleton
@@ -271,7 +273,8 @@ class Builder(NoWeights, Generic[_T]):
             raise _wrong_keys(list(params), list(recipe.keys.values()))
         for path, (shape, dtype) in recipe.params.items():
             key = recipe.keys[path]
-            value = params[key]
+            refuse_unit_or_mask(params[key], f"build: {key!r}")
+            value = as_plain_numpy(params[key])
             if isinstance(value, jax.ShapeDtypeStruct):
                 raise ValueError(
                     f"build: {key!r} has no values. For the shapes of the model, use "
@@ -309,7 +312,7 @@ class Builder(NoWeights, Generic[_T]):
             if path in sources:
                 role, rule = "tied", f"to {sources[path]}"
             elif mask := recipe.masks.get(path):
-                role = f"{mask.indices.size:,} free"
+                role = f"{mask.count:,} free"
             elif path not in recipe.params:
                 role = "fixed"
                 value = value if part.is_hidden else value_cell(self._fixed[path])
