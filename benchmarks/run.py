@@ -7,11 +7,11 @@ import sys
 import calls
 import contexts
 import control_flow
-import fitting
 import flat
 import jax
 import large
 import paths
+import training
 import uncertainty
 from timing import HEADER, cold, report
 
@@ -25,8 +25,12 @@ def importing():
 
 GROUPS = {
     "calls": [calls.filter_jit, calls.donation, calls.numpy_batch, calls.classes],
-    "optimizer": [fitting.optimizer_step, fitting.frozen_rows, fitting.optimizer_trace],
-    "parameters": [fitting.training_step, fitting.many_leaves],
+    "optimizer": [
+        training.optimizer_step,
+        training.frozen_rows,
+        training.optimizer_trace,
+    ],
+    "parameters": [training.training_step, training.many_leaves],
     "uncertainty": [uncertainty.many_fits, uncertainty.large_fit],
     "ravel": [flat.warm_calls, flat.many_leaves],
     "large": [
