@@ -11,7 +11,6 @@ import liblaf.jarp
 import lmfit
 import numpy as np
 import optax
-import optimistix
 import paramax
 from flax import nnx
 from jaxtyping import Array, Float
@@ -198,11 +197,9 @@ def our_tied_fit(t=TIMES, y=DECAYS):
     def residuals(m):
         return [m[i]["a"] * jnp.exp(-t / m[i]["tau"]) - y[i] for i in (0, 1)]
 
-    start = [{"a": jnp.array(1.0), "tau": jnp.array(1.0)}] * 2
-    u, build = jarp.parameters(start, bounds={"**": (0, None)}, tie={"1.tau": "0.tau"})
-    solver = optimistix.LevenbergMarquardt(rtol=1e-5, atol=1e-5)
-    best = optimistix.least_squares(lambda u, _: residuals(build(u)), solver, u).value
-    return jarp.uncertainty(build, best, residuals=residuals).stderr["1.tau"]
+    options = {"bounds": {"**": (0, None)}, "tie": {"1.tau": "0.tau"}}
+    fit = jarp.fit([{"a": 1, "tau": 1}] * 2, residuals=residuals, **options)
+    return fit.stderr["1.tau"]
 
 
 def with_length(fit):

@@ -7,12 +7,12 @@ import sys
 import calls
 import contexts
 import control_flow
+import fitting
 import flat
 import jax
 import large
 import paths
 import training
-import uncertainty
 from timing import HEADER, cold, report
 
 
@@ -31,7 +31,14 @@ GROUPS = {
         training.optimizer_trace,
     ],
     "parameters": [training.training_step, training.many_leaves],
-    "uncertainty": [uncertainty.many_fits, uncertainty.large_fit],
+    "fit": [
+        fitting.first_fit,
+        fitting.many_fits,
+        fitting.chunks,
+        fitting.ode,
+        fitting.large_fit,
+    ],
+    "nist": [fitting.nist_starts],
     "ravel": [flat.warm_calls, flat.many_leaves],
     "large": [
         large.bounded_vectors,
