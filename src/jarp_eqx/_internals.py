@@ -298,6 +298,8 @@ def inference_mode_wants() -> bool | None:
 
 # optax
 
+_OPTAX_WRAPPERS = ("MultiSteps.update", "apply_if_finite.<locals>.update")
+
 
 def gradients_of_optax_wrapper() -> object:
     """The gradients of the `MultiSteps` or `apply_if_finite` that calls us, or `None`.
@@ -306,8 +308,8 @@ def gradients_of_optax_wrapper() -> object:
     `MultiSteps` does not pass its own gradients on, so only the stack tells.
     """
     for frame in stack_frames():
-        name = frame.f_code.co_qualname
-        if name in ("MultiSteps.update", "apply_if_finite.<locals>.update"):
+        is_of_optax = frame.f_globals.get("__name__", "").startswith("optax.")
+        if is_of_optax and frame.f_code.co_qualname in _OPTAX_WRAPPERS:
             return frame.f_locals.get("updates")
     return None
 

@@ -757,6 +757,21 @@ def test_a_wrapper_on_the_outside_works_or_says_where_it_goes(wrapper):
     assert_same(trained(model, outside, 4, cost)[0], expected, rtol=1e-6)
 
 
+class MultiSteps:
+    """A user's own wrapper, which only has the name of optax's."""
+
+    optim = jarp.optimizer(optax.sgd(1.0))
+
+    def update(self, updates, model):
+        return self.optim.update(updates, self.optim.init(model), model)[0]
+
+
+def test_only_the_wrappers_of_optax_are_refused():
+    model = models.Decay(offset=1)
+    updates = MultiSteps().update(jarp.filter_grad(lambda d: d(1.0))(model), model)
+    assert updates.amplitude < 0 == updates.offset
+
+
 DPSGD = optax.contrib.dpsgd(0.1, l2_norm_clip=0.5, noise_multiplier=1.0, key=0)
 
 
