@@ -558,6 +558,34 @@ def test_an_integer_array_has_no_state_and_stays():
     assert_same((ours, state), (expected | {"n": model["n"]}, their_state))
 
 
+@pytest.mark.parametrize("allow_int", [False, True])
+def test_labels_may_name_an_integer_array_as_in_plain_optax(allow_int):
+    model = {"w": jnp.ones(2), "n": jnp.arange(2)}
+    labels = lambda p: jarp.tree.label(p, {"**": "train", "n": "freeze"})  # noqa: E731
+    inner = optax.partition({"train": ADAMW, "freeze": optax.set_to_zero()}, labels)
+    grads = jax.grad(squares, allow_int=True)(model)
+    expected, their_state = inner.update(grads, inner.init(model), model)
+    optim = jarp.optimizer(inner)
+    grads = grads if allow_int else grads | {"n": None}
+    updates, state = optim.update(grads, optim.init(model), model)
+    assert_same(updates["w"], expected["w"])
+    assert_same(jax.tree.leaves(state), jax.tree.leaves(their_state))
+
+
+@pytest.mark.parametrize("extra", [jnp.arange(2), KEYS], ids=["integers", "keys"])
+def test_an_array_that_cannot_be_trained_does_not_change_the_steps(extra):
+    # Given such an array, DoG's `init` raises, or rounds its first step size to zero.
+    inner, model = optax.contrib.dog(1.0), {"w": jnp.ones(2)}
+    cost = lambda m: squares(m["w"])  # noqa: E731
+    ours, _ = trained(model | {"n": extra}, jarp.optimizer(inner), 3, cost)
+    assert_same(ours["w"], trained(model, inner, 3, cost)[0]["w"])
+    assert (ours["w"] < 1).all()
+
+
+def test_with_nothing_declared_it_may_hold_another_that_has_options():
+    assert_as_inner(jarp.optimizer(ADAMW, exclude="k", bounds={"norm": (-1, 2)}))
+
+
 def test_a_python_float_without_a_gradient_must_be_filtered_out_for_init():
     model, optim = {"w": jnp.ones(2), "rate": 0.5}, jarp.optimizer(ADAMW)
     with pytest.raises(ValueError, match=r"give init eqx\.filter"):

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import equinox as eqx
@@ -58,7 +58,8 @@ def optimizer(
 
     The result takes the model and its gradients, and gives updates for the model, as
     any optax optimiser does. `update` needs the model as its third argument. For a
-    model with no marker and no option, it is the same as `inner`, bit for bit.
+    model with no marker and no option, it is the same as `inner`, bit for bit, except
+    that integer arrays and keys are always fixed.
 
     `inner` sees a tree of the model's form, so its masks and labels mean what they did,
     and the state is its own. That tree has `None` for each array that is fixed or tied,
@@ -106,7 +107,7 @@ def optimizer(
     has_options = not (selects_all and excludes_none) or any(options.values())
 
     def plan_for(model: PyTree) -> Plan:
-        if IN_OPTIMIZER.get() is not None:  # bounds would apply to unconstrained values
+        if IN_OPTIMIZER.get():  # bounds would apply to unconstrained values
             raise ValueError("One jarp.optimizer lies in another. Keep the outer one.")
         return plan_parameters(
             model, select=select, exclude=exclude, caller="optimizer", **options
@@ -114,13 +115,13 @@ def optimizer(
 
     def init(params: PyTree) -> PyTree:
         if not (has_options or _declares_something(params)):
-            with noting(_INNER_SEES_THE_MODEL):
+            with _running_inner(_INNER_SEES_THE_MODEL):
                 return wrapped.init(_filtered(params, params))
         with noting(_SAME_OPTIONS + _TIES_SEE_THE_MODEL if tie else _SAME_OPTIONS):
             plan = plan_for(params)
             _check_start(plan)
         raw = Unconstrained(plan)
-        with _running_inner(raw, _INNER_SEES_THE_MODEL):
+        with _running_inner(_INNER_SEES_THE_MODEL, raw.mapped):
             state = wrapped.init(raw.tree(raw.values))
         _refuse_unsupported(state)
         return state
@@ -131,7 +132,7 @@ def optimizer(
     ) -> tuple[PyTree, PyTree]:
         is_declared = has_options or _declares_something((params, updates))
         if not is_declared and _is_floating(updates):  # not so with `allow_int=True`
-            with noting(_STATE_MUST_FIT):
+            with _running_inner(_STATE_MUST_FIT):
                 params = _filtered(params, updates)
                 return wrapped.update(updates, state, params, **extra_args)
         if params is None:
@@ -145,7 +146,7 @@ def optimizer(
                 extra_args[name] = functools.partial(_refuse_call, name)
         raw = Unconstrained(plan_for(params))
         grads = raw.tree(raw.gradients(_by_path(updates)))
-        with _running_inner(raw, _STATE_MUST_FIT):
+        with _running_inner(_STATE_MUST_FIT, raw.mapped):
             steps, new = wrapped.update(
                 grads, state, raw.tree(raw.values), **extra_args
             )
@@ -161,8 +162,9 @@ def optimizer(
 
 
 @contextlib.contextmanager
-def _running_inner(raw: Unconstrained, note: str) -> Iterator[None]:
-    token = IN_OPTIMIZER.set(raw.maps.keys() & raw.values.keys())
+def _running_inner(note: str, mapped: Container[str] = ()) -> Iterator[None]:
+    """Tell `mask` and `label` what they get, and add a note to any error."""
+    token = IN_OPTIMIZER.set(IN_OPTIMIZER.get() or mapped)
     try:
         with noting(note):
             yield

@@ -25,6 +25,7 @@ class Unconstrained:
         values: The unconstrained value of each free array. It is finite on a bound too.
         masks: The free entries of each array that is only partly free.
         maps: The map of each array that has one, for all of its entries.
+        mapped: The paths of the free arrays that have a map.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -40,6 +41,7 @@ class Unconstrained:
             path: _nearest_raw(self._now[path], self.maps.get(path))
             for path in self._recipe.params
         }
+        self.mapped = self.maps.keys() & self.values.keys()
 
     def tree(self, by_path: Mapping[str, Any]) -> PyTree:
         """A tree of the model's form, with `None` for every other leaf."""
