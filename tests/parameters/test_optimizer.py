@@ -609,6 +609,18 @@ def test_what_the_inner_optimiser_sees():
     assert_same(grads.k, jnp.array([6.0, 0, 6]), rtol=1e-6)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_gradients_that_are_wider_than_the_model_keep_their_digits(dtype):
+    model = dict.fromkeys(["free", "scaled", "fixed", "a", "b"], jnp.ones(2, dtype))
+    grads = dict.fromkeys(model, jnp.array([1e-9, 1.001], "float32"))
+    options = {"exclude": "fixed", "scale": {"scaled": 2}, "tie": {"b": "a"}}
+    optim = jarp.optimizer(optax.trace(0.9), **options)
+    updates, state = optim.update(grads, optim.init(model), model)
+    assert_same(state.trace["free"], grads["free"])
+    assert_same(state.trace["scaled"], 2 * grads["scaled"])
+    assert {x.dtype.name for x in updates.values()} == {dtype}
+
+
 def test_a_gradient_moves_no_fixed_field_that_was_filtered_out_of_the_model():
     model, optim = models.Plain(), jarp.optimizer(optax.sgd(1.0))
     tree = {"free": model, "state": paramax.non_trainable(jnp.ones(()))}

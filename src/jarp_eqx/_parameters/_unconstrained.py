@@ -55,23 +55,22 @@ class Unconstrained:
         return free if mask is None else jnp.where(mask.compact, free, fixed)
 
     def _natural(self, values: Mapping[str, Array]) -> dict[str, Array]:
-        """The natural value of each array that is free or tied."""
-        untied = dict(self._build._fixed)
+        """The natural value of each array that is tied, or, unrounded, that is free."""
+        free, untied = {}, dict(self._build._fixed)
         for path, u in values.items():
-            x = self._now[path]
             if path in self.maps:  # a NaN in a fixed entry must not reach the gradient
-                u = self.maps[path](self._where_free(path, u, 0)).astype(x.dtype)
-            untied[path] = self._where_free(path, u, x)
+                u = self.maps[path](self._where_free(path, u, 0))
+            free[path] = self._where_free(path, u, self._now[path])
+            untied[path] = free[path].astype(self._now[path].dtype)
         every = self._build._with_ties(untied, checks_values=False)
-        return {path: every[path] for path in self._now}
+        return free | {path: every[path] for path in self._recipe.origins}
 
     def gradients(self, grads: Mapping[str, Array]) -> dict[str, Array]:
         """The gradients for `values`, from those for the model.
 
         They may have one more axis in front, for the examples that `dpsgd` clips.
         """
-        natural, pull_back = jax.vjp(self._natural, self.values)
-        if missing := [path for path in natural if path not in grads]:
+        if missing := [path for path in self._now if path not in grads]:
             raise ValueError(
                 f"optimizer: {shown(missing[0])} is trained, but has no gradient. Call "
                 "update(grads, state, model) with the gradients of that model. If "
@@ -79,13 +78,18 @@ class Unconstrained:
                 "jarp.filter_grad skips it. If it names a Python float, make that an "
                 "array."
             )
-        by_example = all(grads[path].ndim > x.ndim for path, x in natural.items())
-        for path, x in natural.items():
+        by_example = all(grads[path].ndim > x.ndim for path, x in self._now.items())
+        for path, x in self._now.items():
             if grads[path].shape[by_example:] != x.shape:
                 raise ValueError(
                     f"optimizer: the gradient of {shown(path)} has the shape "
                     f"{grads[path].shape}, but the value has {x.shape}."
                 )
+        # Float32 gradients of a bfloat16 array keep their digits, as in plain optax.
+        wide = {
+            p: u.astype(jnp.result_type(u, grads[p])) for p, u in self.values.items()
+        }
+        natural, pull_back = jax.vjp(self._natural, wide)
         # optax takes the conjugate of JAX's gradient, and `vjp` takes JAX's own.
         given = {p: jnp.asarray(grads[p], x.dtype).conj() for p, x in natural.items()}
         (pulled,) = (jax.vmap(pull_back) if by_example else pull_back)(given)
