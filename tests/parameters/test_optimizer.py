@@ -384,7 +384,7 @@ def test_mistakes():
         jarp.optimizer(optax.lbfgs()).init(model)
     with pytest.raises(ValueError, match=r"lookahead.*jarp\.parameters"):
         jarp.optimizer(optax.lookahead(ADAMW, 2, 0.5)).init(model)
-    with pytest.raises(ValueError, match=r"(?s)'rtae'.*jarp\.optimizer gives"):
+    with pytest.raises(ValueError, match=r"optimizer\(exclude=\).*'rtae'"):
         jarp.optimizer(ADAMW, exclude="rtae").init(model)
     with pytest.raises(TypeError, match="call init again"):
         optim.update(model, jarp.optimizer(ADAMW).init(model), model)
@@ -401,6 +401,37 @@ def test_mistakes():
     counts = {"a": jnp.array(1), "b": jnp.array(1), "w": jnp.ones(())}
     with pytest.raises(ValueError, match="b is tied, but no update"):
         jarp.optimizer(ADAMW, tie={"b": "a"}).init(counts)
+
+
+POSITIVE, SIMPLEX = biject_to(constraints.positive), biject_to(constraints.simplex)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"bounds": {"typo": (0, 1)}},
+        {"scale": {"typo": 2}},
+        {"transform": {"typo": POSITIVE}},
+        {"transform": {"a": POSITIVE}, "bounds": {"a": (0, 1)}},
+        {"transform": {"a": POSITIVE}, "exclude": "a[0]"},
+        {"transform": {"a": POSITIVE, "b": SIMPLEX}, "tie": {"b": "a"}},
+        {"tie": {"a": "typo"}},
+        {"tie": {"a": "a"}},
+        {"tie": {"a": 1.0}},
+        {"tie": {"a": "c"}},
+        {"tie": {"a": lambda m: {"x": m["b"]}}},
+        {"tie": {"a": lambda m: 1j * m["b"]}},
+        {"tie": {"a": lambda m: m["a"]}},
+    ],
+)
+def test_an_error_about_an_option_names_the_function_that_was_called(options):
+    model = {"a": jnp.full(2, 0.5), "b": jnp.full(2, 0.5), "c": jnp.ones(3)}
+    with pytest.raises((TypeError, ValueError), match=r"^optimizer[(:]"):
+        jarp.optimizer(ADAMW, **options).init(model)
+    with pytest.raises((TypeError, ValueError), match=r"^parameters[(:]"):
+        jarp.parameters(model, **options)
+    with pytest.raises((TypeError, ValueError), match=r"^fit[(:]"):
+        jarp.fit(model, residuals=lambda m: m["c"], **options)
 
 
 class Net(eqx.Module):

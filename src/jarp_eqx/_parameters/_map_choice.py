@@ -37,6 +37,7 @@ class MapChoice:
         origins: The origin of each tied array, by path.
         decided: The indices of the leaves that were selected, or excluded.
         options: The three options, by name.
+        caller: The name of the public function, which errors begin with.
     """
 
     def __init__(
@@ -47,10 +48,12 @@ class MapChoice:
         origins: Mapping[str, str],
         decided: Container[int],
         options: Mapping[str, object],
+        caller: str,
     ) -> None:
+        self._caller = caller
         self._parts, self._index_of, self._types = all_parts, index_of, types
         self._bounds, self._scale, self._transform = (
-            Option(all_parts, options[name], "parameters", name, decided)
+            Option(all_parts, options[name], caller, name, decided)
             for name in ("bounds", "scale", "transform")
         )
         self._copies: dict[str, list[str]] = collections.defaultdict(list)
@@ -87,7 +90,7 @@ class MapChoice:
         transforms = {x: own for x in group if (own := self._own_transform(x))}
         if transforms:
             self._unscaled.update(group)
-            return _only_transform(path, transforms, list(bounds), mask)
+            return _only_transform(self._caller, path, transforms, list(bounds), mask)
         common = None
         for own in bounds.values():
             own = own.held_in(dtype)
@@ -130,7 +133,8 @@ class MapChoice:
         """What a tied array must be checked against, if no map enforces that."""
         bounds, transform = self._own_bounds(path), self._own_transform(path)
         if transform is not None:
-            return _only_transform(path, {path: transform}, [path] if bounds else [])
+            bounded = [path] if bounds else []
+            return _only_transform(self._caller, path, {path: transform}, bounded)
         return bounds and on_device(ValueMap(None, Interval.of(bounds)))
 
     def for_fixed(self, path: str) -> Bounds | None:
@@ -159,6 +163,7 @@ def _has_no_bound(xp: Any, bounds: Bounds) -> AnyArray:
 
 
 def _only_transform(
+    caller: str,
     path: str,
     transforms: Mapping[str, ValueMap],
     bounded: Sequence[str],
@@ -171,19 +176,19 @@ def _only_transform(
         if bounded[0] != owner:
             subject = f"the value that ties {shown(bounded[0])} to {shown(owner)}"
         raise ValueError(
-            f"parameters: {subject} has both bounds and a transform. Drop one, with "
+            f"{caller}: {subject} has both bounds and a transform. Drop one, with "
             f"bounds={{{bounded[0]!r}: None}} or transform={{{owner!r}: None}}."
         )
     for other, other_map in others:
         is_same = eqx.tree_equal(value_map, other_map)
         if not has_tracers(is_same) and not is_same:
             raise ValueError(
-                f"parameters: {shown(other)} and {shown(owner)} are tied, but have "
+                f"{caller}: {shown(other)} and {shown(owner)} are tied, but have "
                 f"different transforms. Drop one, with transform={{{other!r}: None}}."
             )
     if mask is not None:
         raise ValueError(
-            f"parameters: {shown(path)} has a transform, but only a part of it is "
+            f"{caller}: {shown(path)} has a transform, but only a part of it is "
             "free. Select all of it or none, or make the part a field."
         )
     return value_map

@@ -22,10 +22,9 @@ from jarp_eqx._text import noting
 if TYPE_CHECKING:
     import optax
 
-_SAME_OPTIONS = "jarp.optimizer gives the model and its options to jarp.parameters."
 _TIES_SEE_THE_MODEL = (
-    " If a tie's function reads more than arrays, give init and update the whole "
-    "model, without eqx.filter."
+    "If a tie's function reads more than arrays, give init and update the whole model, "
+    "without eqx.filter."
 )
 _INNER_SEES_THE_MODEL = (
     "Inside jarp.optimizer, masks and labels get a tree of the model's form, with None "
@@ -117,7 +116,7 @@ def optimizer(
         if not (has_options or _declares_something(params)):
             with _running_inner(_INNER_SEES_THE_MODEL):
                 return wrapped.init(_filtered(params, params))
-        with noting(_SAME_OPTIONS + _TIES_SEE_THE_MODEL if tie else _SAME_OPTIONS):
+        with noting(_TIES_SEE_THE_MODEL) if tie else contextlib.nullcontext():
             plan = plan_for(params)
             _check_start(plan)
         raw = Unconstrained(plan)

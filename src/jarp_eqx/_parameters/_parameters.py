@@ -137,7 +137,7 @@ def plan_parameters(
     """Decide what is free, fixed and tied, and which map each free array has."""
     all_parts, select, exclude = parts(tree), reusable(select), reusable(exclude)
     refuse_lookalikes(all_parts, select, exclude, caller, is_inexact_leaf)
-    ties = find_ties(all_parts, tie)
+    ties = find_ties(all_parts, tie, caller)
     origin_of = origins(ties)
     _refuse_whole_numbers(all_parts, select, exclude, origin_of, caller)
     chosen, excluded = select_leaves(
@@ -157,7 +157,7 @@ def plan_parameters(
     masks = {p: EntryMask(x) for p, x in untied.items() if isinstance(x, np.ndarray)}
 
     decided = chosen.keys() | excluded.keys()
-    choice = MapChoice(all_parts, index_of, types, origin_of, decided, options)
+    choice = MapChoice(all_parts, index_of, types, origin_of, decided, options, caller)
     if not free:
         raise ValueError(
             f"{caller}: nothing is left to fit. No floating array is selected that is "
@@ -188,7 +188,7 @@ def plan_parameters(
         },
     )
     if ties:
-        require_order(ties, arrays, types, recipe.fill)
+        require_order(ties, arrays, types, recipe.fill, caller)
     hidden = {path for path, index in index_of.items() if all_parts[index].is_hidden}
     return Plan(assemble(recipe, (fixed, maps)), arrays, hidden, caller)
 

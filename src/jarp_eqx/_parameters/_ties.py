@@ -20,8 +20,6 @@ from jarp_eqx._text import described, noting, short
 Source = str | Callable[[PyTree], PyTree]
 ArrayType = tuple[tuple[int, ...], np.dtype]
 
-_SUBJECT = "parameters(tie=)"
-
 
 class Tie(NamedTuple):
     """One rule of `tie=`.
@@ -37,18 +35,19 @@ class Tie(NamedTuple):
     source: Source
     targets: tuple[tuple[str, str], ...]
 
-    def error(self, target: str, fault: str, fix: str) -> ValueError:
+    def error(self, subject: str, target: str, fault: str, fix: str) -> ValueError:
         return ValueError(
-            f"{_SUBJECT}: {shown(target)} is tied to {short(self.source)}, {fault}. "
+            f"{subject}: {shown(target)} is tied to {short(self.source)}, {fault}. "
             f"{fix}."
         )
 
 
-def find_ties(all_parts: Sequence[Part], given: object) -> list[Tie]:
+def find_ties(all_parts: Sequence[Part], given: object, caller: str) -> list[Tie]:
     """Read `tie=`. Each array belongs to the last rule that reaches it."""
-    rules = read_values(given, _SUBJECT, '{"*.width": "0.width"}')
-    by_rule = resolve(rules, all_parts, _SUBJECT)
-    _check_sources(rules, all_parts)
+    subject = f"{caller}(tie=)"
+    rules = read_values(given, subject, '{"*.width": "0.width"}')
+    by_rule = resolve(rules, all_parts, subject)
+    _check_sources(rules, all_parts, subject)
     array_paths = {part.path for part in all_parts if part.is_array} if rules else set()
     winner_at: dict[str, tuple[Rule, str]] = {}
     for rule, matches in by_rule.items():
@@ -65,7 +64,7 @@ def find_ties(all_parts: Sequence[Part], given: object) -> list[Tie]:
             places[path] = rule, place
         if not places and rule.value is not None:
             raise ValueError(
-                f"{_SUBJECT}: {rule} reaches no array but its own source. A Python "
+                f"{subject}: {rule} reaches no array but its own source. A Python "
                 "number must become an array to be tied, and a fixed field needs its "
                 "exact name."
             )
@@ -88,17 +87,19 @@ def _joined(path: str, rest: str) -> str:
     return child_path(path, rest) if rest else path
 
 
-def _check_sources(rules: Sequence[Rule], all_parts: Sequence[Part]) -> None:
+def _check_sources(
+    rules: Sequence[Rule], all_parts: Sequence[Part], subject: str
+) -> None:
     paths = set()
     for rule in rules:
         if isinstance(rule.value, str) and "*" not in rule.value:
             paths.add(rule.value)
         elif not (rule.value is None or callable(rule.value)):
             raise TypeError(
-                f"{_SUBJECT}: tie {_text(rule)!r} to one path, or to a function of the "
+                f"{subject}: tie {_text(rule)!r} to one path, or to a function of the "
                 f"model; got {described(rule.value)}. For a constant, use exclude=."
             )
-    resolve([Rule((path,)) for path in sorted(paths)], all_parts, _SUBJECT)
+    resolve([Rule((path,)) for path in sorted(paths)], all_parts, subject)
 
 
 def _arrays_below(
@@ -137,6 +138,7 @@ def tied_values(
     values: Mapping[str, Array],
     types: Mapping[str, ArrayType],
     rebuild: Callable[[Mapping[str, Array]], PyTree],
+    subject: str = "build",
 ) -> dict[str, Array]:
     """The arrays that one tie gives, by path.
 
@@ -146,6 +148,7 @@ def tied_values(
             filled in, since `require_order` has shown that no tie reads it.
         types: The type of every array of the model.
         rebuild: Makes the model from all its arrays.
+        subject: What errors begin with.
     """
     result: Mapping[str, object] = values
     if callable(tie.source):
@@ -158,8 +161,9 @@ def tied_values(
         place = "" if "" in result else place  # one array serves for all
         if place not in result:
             fault = f"which has no array at {shown(place)}"
-            raise tie.error(path, fault, "Tie it to an array, or to a like subtree")
-        filled[path] = _fitted(tie, path, result[place], types[path])
+            fix = "Tie it to an array, or to a like subtree"
+            raise tie.error(subject, path, fault, fix)
+        filled[path] = _fitted(subject, tie, path, result[place], types[path])
     return filled
 
 
@@ -168,21 +172,23 @@ def require_order(
     arrays: Mapping[str, Array],
     types: Mapping[str, ArrayType],
     rebuild: Callable[[Mapping[str, Array]], PyTree],
+    caller: str,
 ) -> None:
     """Trace the ties once, and refuse them if one reads a tied array's old value."""
+    subject = f"{caller}(tie=)"
     rule_of = {path: tie.rule for tie in ties for path, _ in tie.targets}
 
     def fill(*old: Array) -> list[Array]:
         values = dict(zip(arrays, old, strict=True))
         for tie in ties:
-            values |= tied_values(tie, values, types, rebuild)
+            values |= tied_values(tie, values, types, rebuild, subject)
         return [values[path] for path in rule_of]
 
     program = jax.make_jaxpr(fill)(*arrays.values())
     for path, is_read in zip(arrays, inputs_read(program.jaxpr), strict=True):
         if is_read and path in rule_of:
             raise ValueError(
-                f"{_SUBJECT}: {shown(path)} is not filled in yet when a tie reads it. "
+                f"{subject}: {shown(path)} is not filled in yet when a tie reads it. "
                 f"Ties are filled in order: put the tie of {rule_of[path]!r} before "
                 f"those that read it, or end tie= with {{{path!r}: None}}."
             )
@@ -195,17 +201,19 @@ def blank(shape: tuple[int, ...], dtype: np.dtype) -> Any:
     return np.broadcast_to(np.zeros((), dtype), shape)  # it takes no memory
 
 
-def _fitted(tie: Tie, path: str, value: PyTree, array_type: ArrayType) -> Array:
+def _fitted(
+    subject: str, tie: Tie, path: str, value: PyTree, array_type: ArrayType
+) -> Array:
     shape, dtype = array_type
     if not eqx.is_array_like(value) or np.shape(value) != shape:
         given = f"the shape {np.shape(value)}"
         given = given if eqx.is_array_like(value) else f"a {type(value).__name__}"
         fault = f"which gives {given}, but its shape is {shape}"
         fix = "Tie it with a function that transposes, reshapes or broadcasts"
-        raise tie.error(path, fault, fix)
+        raise tie.error(subject, path, fault, fix)
     if isinstance(value, jax.Array) and value.dtype == dtype:
         return value
     if kind_rank(jnp.result_type(value)) > kind_rank(dtype):
         fault = f"which gives {jnp.result_type(value)}, but it is {dtype}"
-        raise tie.error(path, fault, "Tie it with a function that casts")
+        raise tie.error(subject, path, fault, "Tie it with a function that casts")
     return jnp.asarray(value, dtype)
