@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from numpyro.distributions import biject_to, constraints
-from scipy import stats
+from scipy import optimize, stats
 
 import jarp_eqx as jarp
 
@@ -139,6 +139,77 @@ def test_rounding_does_not_close_an_interval(join, x64):
     with jax.enable_x64(x64):
         fit = jarp.fit([1, 1], residuals=lambda k: join(*k) - y, profile="0")
     assert fit.interval["0"][1] == np.inf
+
+
+@pytest.mark.parametrize("prior", [1e4, np.inf])
+def test_a_one_sided_limit_where_the_error_is_huge(prior):
+    x = np.array([1, 1, 2, 2.0])
+    fit = jarp.fit(
+        {"b": 0},
+        nll=lambda m: jax.nn.softplus(-m["b"] * x).sum() + (m["b"] / prior) ** 2 / 2,
+        profile="b",
+    )
+    exact = optimize.brentq(lambda b: np.logaddexp(0, -b * x).sum() - 0.5, 0, 9)
+    assert fit.interval["b"][0] == pytest.approx(exact, rel=3e-3)
+
+
+def test_a_lower_limit_for_a_rate_that_is_too_fast_for_the_data():
+    t = np.arange(11.0)
+    y = 3 * np.exp(-8 * t) + np.random.default_rng(0).normal(0, 0.05, 11)
+    fit = jarp.fit(
+        {"a": 1, "k": 1},
+        residuals=lambda m: (m["a"] * jnp.exp(-m["k"] * t) - y) / 0.05,
+        absolute_sigma=True,
+        profile="k",
+    )
+    lower, upper = fit.interval["k"]
+    chi2 = np.linalg.lstsq(np.c_[np.exp(-lower * t)], y)[1][0] / 0.05**2
+    assert (chi2 - fit.cost, upper) == (pytest.approx(1, rel=0.01), np.inf)
+
+
+@pytest.mark.parametrize("seed", [0, 2])
+def test_a_start_outside_the_support_does_not_end_an_interval(seed):
+    data = stats.genpareto.rvs(-0.25, scale=2, size=100, random_state=seed)
+
+    def nll(xp, shape, scale):
+        z = 1 + shape * data / scale
+        inside = xp.log(scale) + (1 + 1 / shape) * xp.log(xp.where(z > 0, z, 1))
+        return xp.where(z > 0, inside, xp.inf).sum()
+
+    fit = jarp.fit([-0.1, 2], nll=lambda k: nll(jnp, *k), profile="0", confidence=0.95)
+    for shape in fit.interval["0"]:
+        scales = max(-shape * data.max(), 0) + 1e-9, 10
+        least = optimize.minimize_scalar(
+            lambda s, k=shape: nll(np, k, s), bounds=scales
+        )
+        assert 2 * (least.fun - fit.cost) == pytest.approx(1.96**2, rel=0.01)
+
+
+def test_an_interval_ends_with_the_function_but_not_with_its_derivative():
+    def fit(extra):
+        return jarp.fit(1.5, nll=lambda k: (k - 1.5) ** 2 / 2 + extra(k), profile="**")
+
+    ends = fit(lambda k: jnp.where(k > 1, 0, jnp.inf)).interval[""]
+    assert_allclose(ends, [1, 2.5], rtol=2e-3)
+    with pytest.raises(RuntimeError, match="derivative is not finite"):
+        fit(lambda k: jnp.where(k > 1, 0 * jnp.sqrt(k - 1), 0))
+
+
+@pytest.mark.parametrize("height", [1e5, 1e6])
+def test_a_likelihood_whose_terms_cancel_in_float32(height):
+    x = np.linspace(-5, 5, 200)
+
+    def peak(k):
+        return k[0] * jnp.exp(-((x - k[1]) ** 2) / 2) + k[2]
+
+    y = np.random.default_rng(0).poisson(peak([height, 0, height / 10])).astype(float)
+    fit = jarp.fit(
+        np.array([0.8 * height, 0.2, height / 8]),
+        nll=lambda k: -jax.scipy.stats.poisson.logpmf(y, peak(k)).sum(),
+        profile="**",
+    )
+    offsets = (np.array(fit.interval[""]) - fit.model) / fit.stderr[""]
+    assert_allclose(offsets, [[-1] * 3, [1] * 3], rtol=0.02)
 
 
 def test_a_profile_that_finds_a_lower_cost():

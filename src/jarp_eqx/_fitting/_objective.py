@@ -266,6 +266,10 @@ class Objective:
     def steps(self, point: Array) -> Array:
         return step_sizes(point, self.coordinates.dtype)
 
+    def at(self, point: Array) -> Derivatives:
+        """The function, with its change by the step of each coordinate."""
+        return self.measure(point, namespace(point).diag(self.steps(point)))[0]
+
     def rounded(self, point: np.ndarray) -> np.ndarray:
         """The nearest point that the model's dtype holds."""
         with np.errstate(over="ignore"):
@@ -322,7 +326,7 @@ class Objective:
 
     def require_finite(self, point: np.ndarray, place: str, fix: str) -> None:
         """Refuse a point, called `place`, where the function or a derivative is NaN."""
-        cost, values, rows = self.measure(point, np.diag(self.steps(point)))[0]
+        cost, values, rows = self.at(point)
         if cost is not None and not np.isfinite(cost):
             raise ValueError(
                 f"{self.caller}: the negative log-likelihood is {cost} at {place}. "

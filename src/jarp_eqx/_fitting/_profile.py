@@ -23,8 +23,10 @@ from jarp_eqx._text import short
 _SUBJECT = "fit(profile=)"
 # An interval that has not closed at this many times its expected width never does.
 _MAX_WIDTHS = 1e6
-# The relative accuracy of each end's distance from the best value.
+# The relative accuracy of the rise at an end.
 _ACCURACY = 1e-3
+# How many fits may be spent on the way to one distance.
+_MAX_FITS = 200
 
 
 def chosen_entries(
@@ -98,15 +100,19 @@ def intervals(
     else:  # the noise is an estimate, so this is an F-test
         num_errors = special.stdtrit(dof, tail)
     ends = np.full((2, len(best.entries.values)), np.nan)
-    for entry, coordinate in chosen.items():
+    for entry, index in chosen.items():
         for row, side in enumerate((-1, 1)):
-            profile = _Profile(objective, best, coordinate, side, max_steps)
-            ends[row, entry] = profile.end(float(num_errors))
+            profile = _Profile(objective, best, index, side, num_errors, max_steps)
+            ends[row, entry] = profile.end()
     return ends
 
 
 class _Profile:
-    """The profile of one coordinate on one side of the best point, by the distance."""
+    """The profile of one coordinate on one side of the best point.
+
+    It goes by the distance from there. Its *rise* is the root of the change in χ², as a
+    share of what the confidence allows. So it is nearly linear, and 1 at the end.
+    """
 
     def __init__(
         self,
@@ -114,80 +120,103 @@ class _Profile:
         best: Candidate,
         index: int,
         side: int,
+        num_errors: float,
         max_steps: int,
     ) -> None:
         self.objective, self.best, self.max_steps = objective, best, max_steps
-        self.index, self.side, self.centre = index, side, float(best.point[index])
-        self.bound = float(objective.bounds[side > 0][index])
+        self.index, self.side, self.num_errors = index, side, float(num_errors)
+        self.centre = float(best.point[index])
         self.name = shown(objective.coordinates.path_at(index))
-        # The rise, in standard errors, and the constrained fit at each distance so far.
-        self.known: dict[float, tuple[float, Candidate]] = {0.0: (0.0, best)}
+        self.rises = {0.0: 0.0}
+        self.inside = {0.0: best.point}  # the fits so far with a rise below 1
+        self.edge = math.inf  # the distance past which the function has no value
 
-    def end(self, num_errors: float) -> float:
+    def end(self) -> float:
         from scipy.optimize import brentq
 
-        if self.best.analysis.covariance.noise == 0:  # a perfect fit
-            return self.centre if self._error() < math.inf else self.bound
-        room = abs(self.bound - self.centre)
-        width, reach = self._width_and_reach(num_errors)
-        inside, outside = 0.0, min(width, room)
-        while self._rise(outside, num_errors) < num_errors:
-            if outside >= min(room, reach):
-                return self.bound
-            inside, outside = outside, min(2 * outside, room)
-        distance, _ = brentq(
-            lambda distance: min(self._rise(distance, num_errors) / num_errors, 2) - 1,
-            inside,
-            outside,
-            xtol=_ACCURACY * outside / 2,
-            full_output=True,
-        )
-        # A fit that stopped short would make the cost too high, and the interval short.
-        first_outside = min(
-            x for x, (rise, _) in self.known.items() if rise >= num_errors
-        )
-        rise, there = self.known[first_outside]
-        if rise < math.inf and not there.analysis.converged:
-            raise RuntimeError(
-                f"{_SUBJECT}: with {self.name} held at the end of its interval, the "
-                "other values did not converge. Raise max_steps, bound a value that "
-                "runs away, or enable 64-bit types."
-            )
+        bound = float(self.objective.bounds[self.side > 0][self.index])
+        room, (width, reach) = abs(bound - self.centre), self._width_and_reach()
+        distance = min(width, room)
+        while self._rise(distance) < 1:
+            if distance >= min(room, reach):
+                return bound
+            distance = min(2 * distance, room)
+
+        def excess(distance: float) -> float:
+            rise = min(self._rise(distance), 2)
+            return 0 if abs(rise - 1) < _ACCURACY else rise - 1
+
+        if self.edge < math.inf:
+            return self.centre + self.side * self.edge
+        inside, least = max(self.inside), 1e-12 * distance
+        distance, _ = brentq(excess, inside, distance, xtol=least, full_output=True)
         return self.centre + self.side * float(distance)
 
-    def _error(self) -> float:
+    def _grain(self, distance: float) -> float:
+        """The least change of a distance that the model's dtype can show."""
+        value = self.centre + self.side * distance
+        return max(self.objective.eps * abs(value), 1e-12 * distance, math.ulp(0))
+
+    def _width_and_reach(self) -> tuple[float, float]:
+        """Where to look for the end first, and where to give up."""
+        covariance, eps = self.best.analysis.covariance, self.objective.eps
         steps = self.objective.steps(self.best.point)
         rows = np.where(np.arange(len(steps)) == self.index, steps, 0)[:, None]
         with np.errstate(all="ignore"):
-            errors = propagate(
-                self.best.analysis.covariance, rows, steps, self.objective.eps
-            )
-        return float(errors.stderr[0])
-
-    def _width_and_reach(self, num_errors: float) -> tuple[float, float]:
-        """Where to look for the end first, and where to give up."""
-        covariance, eps = self.best.analysis.covariance, self.objective.eps
+            (error,) = propagate(covariance, rows, steps, eps).stderr
         # The error with the others held is the least that the interval can be.
-        least = float(covariance.units[self.index] * covariance.noise)
-        fallback = least or float(self.objective.steps(self.best.point)[self.index])
-        width = num_errors * (
-            error if 0 < (error := self._error()) < math.inf else fallback
-        )
+        least = covariance.units[self.index] * covariance.noise
+        size = error if 0 < error < math.inf else least or steps[self.index]
+        width = float(self.num_errors * size)
         # Further out, the rounding of the value would pass for a rise.
-        resolved = NEAR * least / eps if least else math.inf
+        resolved = float(NEAR * least / eps) or math.inf
         return width, max(min(_MAX_WIDTHS * width, resolved), 4 * width)
 
-    def _rise(self, distance: float, num_errors: float) -> float:
-        """The root of twice the rise of the cost, which is nearly linear."""
-        if distance in self.known:
-            return self.known[distance][0]
-        inside = [x for x, (rise, _) in self.known.items() if rise < num_errors]
-        start = self.known[min(inside, key=lambda x: abs(x - distance))][1].point.copy()
-        lower, upper = (side.copy() for side in self.objective.bounds)
+    def _rise(self, goal: float) -> float:
+        """The rise at a distance, or infinity if it passes 1 on the way there.
+
+        A fit that fails says nothing, since its start may be at fault. So we go halfway
+        back, and try again from the fit that we find there.
+        """
+        distance = goal
+        for _ in range(_MAX_FITS):
+            if goal in self.rises or goal >= self.edge:
+                return self.rises.get(goal, math.inf)
+            known = max(x for x in self.inside if x <= distance)
+            there = self._fit(distance, self.inside[known])
+            rise = self._rise_to(there)
+            if rise < 1:
+                self.rises[distance], self.inside[distance] = rise, there.point
+                distance = min(goal, 3 * distance - 2 * known)
+            elif there.analysis.converged:
+                self.rises[goal], self.rises[distance] = math.inf, rise
+            elif distance - known > self._grain(distance):
+                distance = (known + distance) / 2
+            elif self._has_no_value(there.point):
+                self.edge = distance
+            else:
+                break
+        raise RuntimeError(
+            f"{_SUBJECT}: on the way {'up' if self.side > 0 else 'down'} from the best "
+            f"{self.name}, the other values do not converge, or a derivative is not "
+            "finite. Look for a root or a power of zero, bound a value that runs away, "
+            "raise max_steps, or enable 64-bit types."
+        )
+
+    def _fit(self, distance: float, start: np.ndarray) -> Candidate:
+        """Minimise over the other coordinates, with this one held at a distance."""
+        start = start.copy()
         start[self.index] = self.centre + self.side * distance
+        lower, upper = (side.copy() for side in self.objective.bounds)
         start = self.objective.rounded(np.clip(start, lower, upper))
         lower[self.index] = upper[self.index] = start[self.index]
-        there = minimise(self.objective, start, (lower, upper), self.max_steps)
+        return minimise(self.objective, start, (lower, upper), self.max_steps)
+
+    def _has_no_value(self, point: np.ndarray) -> bool:
+        cost, values, _ = self.objective.at(point)
+        return not np.isfinite(values if cost is None else cost).all()
+
+    def _rise_to(self, there: Candidate) -> float:
         change = self._change(there)
         if change < -NEAR:
             raise RuntimeError(
@@ -195,22 +224,32 @@ class _Profile:
                 "this fit is only a local minimum. Start again with it further "
                 f"{'up' if self.side > 0 else 'down'}."
             )
-        rise = math.sqrt(max(change, 0)) if math.isfinite(change) else math.inf
-        self.known[distance] = rise, there
-        return rise
+        return math.sqrt(max(change, 0)) / self.num_errors  # a NaN stays one
 
     def _change(self, there: Candidate) -> float:
-        """The rise of χ², or of twice a likelihood, from the best point to another."""
+        """The change of χ², or of twice a likelihood, from the best point to another.
+
+        In float32, rounding blurs a cost far more than its slope. So we integrate the
+        slope, wherever it is so smooth that half as many points give the same.
+        """
+        from scipy.integrate import romb
+
         best, objective = self.best, self.objective
-        change = float(there.analysis.cost - best.analysis.cost)
-        if not objective.is_likelihood:
-            return change / float(best.analysis.covariance.noise) ** 2
-        blur = objective.eps * abs(best.analysis.cost)
-        if blur < _ACCURACY or not abs(change) < 10 + 100 * blur:
-            return 2 * change
-        # Rounding blurs a sum of many data, but not its gradient, so integrate that.
-        nodes, weights = np.polynomial.legendre.leggauss(6)
-        way, steps = there.point - best.point, np.diag(objective.steps(best.point))
-        points = (best.point + way * (node + 1) / 2 for node in nodes)
-        slopes = [objective.measure(point, steps)[0].values @ way for point in points]
-        return float(weights @ slopes)
+        noise = float(best.analysis.covariance.noise) or math.ulp(0)
+        factor = 2 if objective.is_likelihood else 1 / noise / noise
+        change = factor * float(there.analysis.cost - best.analysis.cost)
+        if objective.eps == np.finfo(float).eps or not math.isfinite(change):
+            return change
+        way = there.point - best.point
+
+        def slope(share: float) -> float:
+            point = best.point + share * way
+            cost, values, rows = objective.at(point)
+            if cost is None:
+                return 2 * factor * (way / objective.steps(point)) @ (rows @ values)
+            return factor * way @ values
+
+        with np.errstate(all="ignore"):
+            slopes = list(map(slope, np.linspace(0, 1, 9)))
+            fine, coarse = romb(slopes, 1 / 8), romb(slopes[::2], 1 / 4)
+        return float(fine) if abs(fine - coarse) < max(abs(fine), 1) / 50 else change

@@ -88,11 +88,7 @@ def _solve(
     lower, upper = bounds
     is_free = lower < upper
 
-    def measure(point: np.ndarray) -> tuple[Derivatives, np.ndarray]:
-        steps = objective.steps(point)
-        return objective.measure(point, np.diag(steps))[0], steps
-
-    first, steps = measure(start)
+    first, steps = objective.at(start), objective.steps(start)
     if not (is_free.any() and _is_finite(first)):
         return start, 0
     # SciPy's tolerances are absolute, so its problem is one without units: the
@@ -114,7 +110,8 @@ def _solve(
 
     @functools.lru_cache(maxsize=1)
     def evaluate(z: bytes) -> tuple[np.ndarray, np.ndarray]:
-        at, steps = measure(point_at(np.frombuffer(z)))
+        point = point_at(np.frombuffer(z))
+        at, steps = objective.at(point), objective.steps(point)
         if not _is_finite(at):  # SciPy then tries a shorter step
             return np.full(num_residuals, np.nan), np.zeros(0)
         residuals, rows = _as_residuals(at, steps, least)
