@@ -267,6 +267,44 @@ def test_a_poisson_trend_over_calendar_years(fit):
     assert_agrees(fit([0, 0], nll=nll), expected.params, expected.bse)
 
 
+@FITS
+@pytest.mark.parametrize(
+    ("centre", "width"), [(5e9, 1e4), (5e9, 2e3), (2460000.5, 0.5)]
+)
+def test_no_error_is_finer_than_float32_can_place_a_value(fit, centre, width):
+    def line(x, height, centre, width):
+        return height / (1 + ((x - centre) / width) ** 2)
+
+    x = np.linspace(-5, 5, 400) * width
+    y = line(x, 1, 0.137 * width, width) + np.random.default_rng(0).normal(0, 0.01, 400)
+    start, shift = np.array([0.8, 0, 1.5 * width]), np.array([0, centre, 0])
+    expected = curve_fit(line, x, y, start)[0] + shift
+    options = {"residuals": lambda k: (line(x + centre, *k) - y) / 0.01, "throw": False}
+    found = fit(start + shift, **options)
+    assert found.converged
+    assert (abs(np.array(found.model, float) - expected) < found.stderr[""]).all()
+    assert "rounding:" in repr(found)
+    # A noise that is known cannot be widened.
+    found = fit(start + shift, absolute_sigma=True, **options)
+    assert not found.converged
+    assert "64-bit" in repr(found)
+
+
+@FITS
+def test_data_without_noise(fit):
+    found = fit(Decay(1, 1, 1), residuals=lambda m: m(T) - decay(T, 3000, 2, 0))
+    assert found.ok
+    assert_allclose(jax.tree.leaves(found.model), [3000, 2, 0], rtol=1e-5, atol=1e-3)
+
+
+def test_a_derivative_that_is_nan_names_its_residual_and_no_innocent_value():
+    with pytest.raises(ValueError, match=r"position 0 is not finite.*power"):
+        jarp.fit(
+            {"c": 0, "half": 1, "slope": 0.9},
+            residuals=lambda m: m["c"] + 1 / (1 + (T / m["half"]) ** m["slope"]) - Y,
+        )
+
+
 def test_data_that_changed_give_the_new_fit_even_after_an_error():
     def residuals(mean):
         return mean - y
@@ -374,6 +412,8 @@ class Peak(jarp.Module):
         (1, {"nll": jnp.square, "max_steps": 0}, "max_steps is an int"),
         (1, {"nll": jnp.square, "confidence": 95}, "such as 0.95"),
         (1j, {"nll": abs}, "is complex64"),
+        ({"k": np.array([1, 1]), "c": 0}, {"nll": abs}, r"k is int.*5\.0.*exclude='k'"),
+        (1, {"residuals": lambda m: m - pd.Series(Y)}, "to_numpy"),
         ({"a": 1}, {"nll": abs, "exclude": "a"}, "nothing is left to fit"),
         (Peak(5), {"nll": abs}, "centre is int32.*write 5.0"),
     ],

@@ -27,8 +27,8 @@ def test_the_certified_errors(name, is_jitted, dtype, tolerance):
         values = jnp.array(PROBLEMS[name]["values"])
         fit = (jax.jit(analyse) if is_jitted else analyse)(values)
     np.testing.assert_allclose(fit.stderr[""], PROBLEMS[name]["stderr"], rtol=tolerance)
-    # NIST gives 11 digits, and the errors of this problem are in the tenth.
-    assert fit.converged or (name, dtype) == ("Lanczos1", "float64")
+    # The errors of this problem are in the tenth digit, and NIST gives only 11.
+    assert fit.converged == (name != "Lanczos1")
 
 
 @pytest.mark.parametrize(("dtype", "least"), [("float32", 50), ("float64", 53)])

@@ -69,6 +69,13 @@ class Position(NamedTuple):
     eps: float
     is_constrained: bool
 
+    def grain(self, units: Array, counts: Array) -> Array:
+        """How far rounding may move the coordinates that count, in these units."""
+        errors = self.eps / 2 * abs(self.point) / or_one(units)
+        return norm(
+            namespace(units).where(counts & (self.lower < self.upper), errors, 0)
+        )
+
     def gaps(self, slopes: Array) -> Array:
         """The distance to the bound that each slope leads to, less the rounding."""
         xp = namespace(slopes)
@@ -114,6 +121,8 @@ class Analysis(NamedTuple):
         newton_step: The way to the minimum, with the active bounds held.
         distance: The length of that step in standard errors, less the rounding. It is
             NaN where there is no minimum to step to.
+        is_resolved: Whether the dtype can place the coordinates to within their errors.
+        is_coarse: Whether it could not place them as well as the data do.
         active_bounds: The bound that each coordinate is pressed against, or else NaN.
     """
 
@@ -122,11 +131,13 @@ class Analysis(NamedTuple):
     dof: Array | None
     newton_step: Array
     distance: Array
+    is_resolved: Array
+    is_coarse: Array
     active_bounds: Array
 
     @property
     def converged(self) -> Array:
-        return self.distance <= NEAR
+        return (self.distance <= NEAR) & self.is_resolved
 
 
 def _is_active(at: Position, slopes: Array, gaps: Array, curvatures: Array) -> Array:
@@ -220,8 +231,10 @@ def of_residuals(
     whole = axes, is_flat, _, _ = decompose(jacobian)
     dof = count - (~is_flat).sum(dtype=count.dtype)
     scatter = xp.where(dof > 0, total / dof.astype(total.dtype) ** 0.5, math.nan)
-    noise = xp.where(is_finite, 1 if absolute_sigma else scatter, math.nan)
-    noise = noise.astype(total.dtype)
+    # The rounding of the values is noise too, and may be more than the scatter shows.
+    grain = at.grain(units, ~is_idle)
+    noise = 1 if absolute_sigma else xp.maximum(scatter, grain)
+    noise = xp.where(is_finite, noise, math.nan).astype(total.dtype)
 
     slopes = matmul(misfit, jacobian) * (total / or_one(noise))
     errors = or_one(units) * or_one(noise)
@@ -232,6 +245,7 @@ def of_residuals(
     is_moving = ~(is_active | is_idle)
     rounding = norm(xp.where(is_moving, at.resolution / or_one(units), 0))
     excess = xp.maximum(norm(along_axes) - rounding, 0)
+    is_coarse = grain > (1 if absolute_sigma else scatter)
 
     is_hidden = _hidden_axes(is_flat, is_idle)
     covariance = Covariance(
@@ -250,6 +264,8 @@ def of_residuals(
         dof=dof,
         newton_step=xp.where(is_moving, units * matmul(free_axes, along_axes), 0),
         distance=xp.where(noise == 0, 0, excess / noise),
+        is_resolved=grain <= noise,
+        is_coarse=is_coarse,
         active_bounds=_active_bounds(at, slopes, is_active),
     )
 
@@ -396,7 +412,17 @@ def of_likelihood(
     )
     distance = xp.where(is_minimum, distance, math.nan)
     active_bounds = _active_bounds(at, slopes, is_active)
-    return Analysis(covariance, cost, None, newton_step, distance, active_bounds)
+    is_coarse = at.grain(units, ~is_idle & (diagonal != 0)) > 1
+    return Analysis(
+        covariance,
+        cost,
+        None,
+        newton_step,
+        distance,
+        ~is_coarse,
+        is_coarse,
+        active_bounds,
+    )
 
 
 # Errors

@@ -18,18 +18,20 @@ from jarp_eqx._fitting._result import Uncertainty, result_of
 from jarp_eqx._parameters._coordinates import Coordinates
 from jarp_eqx._parameters._parameters import plan_parameters
 from jarp_eqx._partition._arrays import is_integer, is_shaped, on_device
-from jarp_eqx._paths._parts import parts, with_changes
+from jarp_eqx._paths._parts import parts, shown, with_changes
 from jarp_eqx._paths._passed_over import chosen_if_floats, reusable
 from jarp_eqx._paths._rules import ByRule
 from jarp_eqx._paths._selection import Selection, is_inexact_leaf
-from jarp_eqx._text import short
+from jarp_eqx._text import array_type, short
 
 _T = TypeVar("_T")
 
 _WHAT_TO_TRY = """What to try:
-- Start nearer to the data, bound a value that runs away, or raise max_steps.
+- Start nearer to the data, and give like components different starts.
+- Bound a value that runs away, or raise max_steps. See that nll= has its minus sign.
 - See that the cost is smooth. abs, round, max and jnp.where on a fitted value give it
   kinks or steps, where derivatives cannot find a minimum.
+- Look for a root or a power of zero, such as a dose of 0, whose derivative is NaN.
 - In float32, centre an axis that is far from zero, or enable 64-bit types.
 - Pass throw=False to get this fit as it is."""
 
@@ -133,7 +135,11 @@ def fit(
             return _fit_traced(objective, point, max_steps)
         best = _scipy.minimise(objective, point, objective.bounds, max_steps)
         if not best.analysis.converged:
-            objective.require_finite(best.point, "the start", "Start somewhere else")
+            objective.require_finite(
+                best.point,
+                "the start",
+                "Start somewhere else, such as further inside the bounds",
+            )
         elif profiled is not None:
             ends = intervals(objective, best, profiled, float(confidence), max_steps)
             return result_of(objective, best, ends, float(confidence))
@@ -167,10 +173,17 @@ def _with_float_starts(tree: _T, select: Selection, exclude: Selection) -> _T:
         in_container = isinstance(all_parts[part.parent].value, dict | list | tuple)
         is_plain[index] = in_container and is_plain[part.parent]
     plain = [i for i, part in enumerate(all_parts) if is_plain[i] and part.is_leaf]
-    integers = [i for i in plain if _is_whole_number(all_parts[i].value)]
-    chosen = chosen_if_floats(
-        all_parts, integers, select, exclude, "fit", is_inexact_leaf
+    integers = [i for i in plain if _is_whole(all_parts[i].value)]
+    chosen = list(
+        chosen_if_floats(all_parts, integers, select, exclude, "fit", is_inexact_leaf)
     )
+    for part in chosen:
+        if np.ndim(part.value):
+            raise TypeError(
+                f"fit: {shown(part.path)} is {array_type(part.value)}, and an array of "
+                "integers would never move. To fit it, write 5.0 for 5, or cast it. If "
+                f"integers are meant, pass exclude={part.path!r}."
+            )
     chosen_paths = {part.path for part in chosen}
     floats = {
         index: _as_float(part.value)
@@ -181,10 +194,8 @@ def _with_float_starts(tree: _T, select: Selection, exclude: Selection) -> _T:
     return with_changes(all_parts, floats, replace)
 
 
-def _is_whole_number(value: PyTree) -> bool:
-    if is_shaped(value):
-        return value.shape == () and is_integer(value.dtype)
-    return type(value) is int
+def _is_whole(value: PyTree) -> bool:
+    return is_integer(value.dtype) if is_shaped(value) else type(value) is int
 
 
 def _as_float(value: ArrayLike) -> ArrayLike:

@@ -31,7 +31,8 @@ _LIKELIHOOD_SIZE = 2**13
 
 _USE_JAX_NUMPY = (
     "The function is traced, to differentiate it. Apply jax.numpy to the fitted "
-    "values, and not NumPy, math, SciPy or pandas. Branch on them with jnp.where."
+    "values, and not NumPy, math or SciPy, and branch on them with jnp.where. Convert "
+    "pandas data with .to_numpy()."
 )
 _MODES = {
     False: "forward mode. With diffrax, pass adjoint=diffrax.ForwardMode()",
@@ -303,7 +304,7 @@ class Objective:
             point,
             xp.where(entries.edges[0], point - 1, lower),
             xp.where(entries.edges[1], point + 1, upper),
-            resolution + 4 * self.eps * abs(point),
+            resolution + self.eps * abs(point),
             steps,
             self.eps,
             self.coordinates.is_constrained,
@@ -338,14 +339,18 @@ class Objective:
                 f"{self.caller}: the residual at position {index} is {values[index]} "
                 f"at {place}. {fix}. For missing data, pass where=~np.isnan(y)."
             )
-        is_finite = np.isfinite(rows).all(axis=1)
-        if not is_finite.all():
-            path = self.coordinates.path_at(is_finite.argmin())
-            raise ValueError(
-                f"{self.caller}: the derivative by {shown(path)} is not finite at "
-                f"{place}. Look for a square root or a logarithm at zero, or a NaN in "
-                "the data that jnp.where hides. For extreme sizes, enable 64-bit types."
-            )
+        indices, positions = np.nonzero(~np.isfinite(rows))
+        if not indices.size:
+            return
+        # A NaN may spread to the derivatives by all values, and then points to none.
+        paths = set(map(self.coordinates.path_at, set(indices.tolist())))
+        by = f" by {shown(paths.pop())}" if len(paths) == 1 else ""
+        of = f" of the residual at position {positions[0]}" if cost is None else ""
+        raise ValueError(
+            f"{self.caller}: the derivative{of}{by} is not finite at {place}. Look for "
+            "a root, a power or a logarithm of zero, or a NaN that jnp.where hides, "
+            "and leave those data out. For extreme sizes, enable 64-bit types."
+        )
 
 
 @contextmanager

@@ -66,6 +66,7 @@ class Uncertainty(eqx.Module, Generic[_T]):
     _at_bound: Array
     _is_entangled: Array
     _intervals: Array | None  # with the lower and the upper ends as two rows
+    _is_coarse: Array
     _build: Builder[_T]
     _point: Array
     _covariance: Covariance
@@ -209,6 +210,7 @@ class Uncertainty(eqx.Module, Generic[_T]):
             "correlation": self.correlation,
             "converged": self.converged,
             "ok": self.ok,
+            "is_coarse": self._is_coarse,
             "cost": self.cost,
             "dof": self.dof,
             "reduced_chi2": self.reduced_chi2,
@@ -278,6 +280,7 @@ def result_of(
             _at_bound=errors.at_bound | entries.is_stuck,
             _is_entangled=errors.is_entangled,
             _intervals=intervals,
+            _is_coarse=analysis.is_coarse,
             _build=coordinates.build,
             _point=point.astype(coordinates.dtype),
             _covariance=analysis.covariance,

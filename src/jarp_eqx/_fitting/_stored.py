@@ -48,6 +48,7 @@ def _one_fit(state: dict[str, Any]) -> dict[str, Any]:
         "_values": coordinates.entries_of(coordinates.arrays(point)),
         "_is_entangled": jnp.isinf(state["_stderr"]) & is_flat.any(),
         "_intervals": None,
+        "_is_coarse": jnp.zeros((), bool),
         "_point": point,
         "_covariance": covariance,
         "_confidence": None,

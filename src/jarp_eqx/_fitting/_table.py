@@ -70,6 +70,7 @@ class Report:
     correlation: np.ndarray
     converged: np.ndarray
     ok: np.ndarray
+    is_coarse: np.ndarray
     cost: np.ndarray
     dof: np.ndarray | None
     reduced_chi2: np.ndarray
@@ -167,6 +168,13 @@ class Report:
                 "errors are those with the value held there."
             )
         yield from self._why_undetermined()
+        if self.is_coarse:
+            outcome = (
+                "which widens the errors" if self.converged else "so it cannot converge"
+            )
+            yield f"rounding: the dtype is coarser than the data, {outcome}."
+            if self.eps > np.finfo(float).eps:
+                yield "Centre an axis that is far from zero, or enable 64-bit types."
         if self.intervals is not None:
             yield f"lower and upper: the profile interval of {self.confidence:.2%}"
         yield from self._strongest_correlations()
