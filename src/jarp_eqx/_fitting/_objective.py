@@ -15,8 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from jarp_eqx._fitting import _covariance
 from jarp_eqx._fitting._covariance import Analysis, Array, Position, namespace
+from jarp_eqx._fitting._least_squares import of_residuals
+from jarp_eqx._fitting._likelihood import of_likelihood
 from jarp_eqx._internals import is_tracing
 from jarp_eqx._parameters._coordinates import Coordinates
 from jarp_eqx._partition._arrays import gathered, is_complex, refuse_unit_or_mask
@@ -311,7 +312,7 @@ class Objective:
         )
         with np.errstate(all="ignore"):
             if self.is_likelihood:
-                analysis = _covariance.of_likelihood(
+                analysis = of_likelihood(
                     at,
                     cost,
                     values,
@@ -320,7 +321,7 @@ class Objective:
                     self.coordinates.is_transformed,
                 )
             else:
-                analysis = _covariance.of_residuals(
+                analysis = of_residuals(
                     at, values, rows, self.count, self.absolute_sigma
                 )
         return Candidate(point, analysis, entries)

@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jarp_eqx._fitting._covariance import NEAR, or_one, triangle_of
+from jarp_eqx._fitting._covariance import NEAR, or_one
+from jarp_eqx._fitting._least_squares import triangle_of
 from jarp_eqx._fitting._objective import Candidate, Objective
 
 try:

@@ -200,24 +200,6 @@ class Uncertainty(eqx.Module, Generic[_T]):
         ]
         return values, treedef.unflatten(errors)
 
-    def _report(self) -> Report:
-        results = {
-            "values": self._values,
-            "stderr": self._stderr,
-            "at_bound": self._at_bound,
-            "is_entangled": self._is_entangled,
-            "intervals": self._intervals,
-            "correlation": self.correlation,
-            "converged": self.converged,
-            "ok": self.ok,
-            "is_coarse": self._is_coarse,
-            "cost": self.cost,
-            "dof": self.dof,
-            "reduced_chi2": self.reduced_chi2,
-        }
-        coordinates = Coordinates(self._build)
-        return Report(coordinates, self._confidence, self._eps, **on_host(results))
-
     def to_dict(self) -> dict[str, Sequence[Any]]:
         """Give the results as columns for `pandas.DataFrame`, unrounded.
 
@@ -227,15 +209,15 @@ class Uncertainty(eqx.Module, Generic[_T]):
         and `reduced_chi2`, and for each name such as `k`, the three columns `k`,
         `k.stderr` and `k.at_bound`.
         """
-        return self._report().to_dict()
+        return Report(self).to_dict()
 
     def __repr__(self) -> str:
         if not has_values(self):
             return f"Uncertainty({len(self.names):,} entries, without values)"
-        return self._report().text()
+        return Report(self).text()
 
     def _repr_html_(self) -> str | None:
-        return self._report().html() if has_values(self) else None
+        return Report(self).html() if has_values(self) else None
 
 
 def _real_array(value: object) -> Array:

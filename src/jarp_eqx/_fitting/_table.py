@@ -1,19 +1,21 @@
 """A fit, or a batch of fits, as text, as HTML and as columns."""
 
-import dataclasses
-import functools
 import html
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jarp_eqx._parameters._coordinates import Coordinates, Entry
+from jarp_eqx._fitting._objective import on_host
+from jarp_eqx._parameters._coordinates import Coordinates
 from jarp_eqx._partition._arrays import gathered, is_numeric, is_python_number
 from jarp_eqx._paths._parts import shown
 from jarp_eqx._text import HIDDEN, Table, number
+
+if TYPE_CHECKING:
+    from jarp_eqx._fitting._result import Uncertainty
 
 _NUM_CORRELATIONS = 3
 _WEAKEST_CORRELATION = 0.1
@@ -55,33 +57,25 @@ def _listed(items: Iterable[str]) -> str:
     return ", ".join(first) + (f" and {num_more:,} more" if num_more else "")
 
 
-@dataclasses.dataclass
 class Report:
     """The results on the host. Each array has the batch axes, and then the entries."""
 
-    coordinates: Coordinates
-    confidence: float | None
-    eps: float
-    values: np.ndarray
-    stderr: np.ndarray
-    at_bound: np.ndarray
-    is_entangled: np.ndarray
-    intervals: np.ndarray | None
-    correlation: np.ndarray
-    converged: np.ndarray
-    ok: np.ndarray
-    is_coarse: np.ndarray
-    cost: np.ndarray
-    dof: np.ndarray | None
-    reduced_chi2: np.ndarray
-
-    @functools.cached_property
-    def entries(self) -> list[Entry]:
-        return self.coordinates.entries()
-
-    @property
-    def is_batch(self) -> bool:
-        return self.converged.ndim > 0
+    def __init__(self, fit: "Uncertainty[Any]") -> None:
+        self.coordinates = Coordinates(fit._build)
+        self.entries, self.is_batch = self.coordinates.entries(), fit.converged.ndim > 0
+        self.confidence, self.is_float32 = (
+            fit._confidence,
+            fit._eps > np.finfo(float).eps,
+        )
+        self.values, self.stderr, self.intervals, self.correlation = on_host(
+            (fit._values, fit._stderr, fit._intervals, fit.correlation)
+        )
+        self.at_bound, self.is_entangled, self.is_coarse = on_host(
+            (fit._at_bound, fit._is_entangled, fit._is_coarse)
+        )
+        self.ok, self.converged, self.cost, self.dof, self.reduced_chi2 = on_host(
+            (fit.ok, fit.converged, fit.cost, fit.dof, fit.reduced_chi2)
+        )
 
     def text(self) -> str:
         return "\n".join(filter(None, [self._headline(), repr(self._table())]))
@@ -173,7 +167,7 @@ class Report:
                 "which widens the errors" if self.converged else "so it cannot converge"
             )
             yield f"rounding: the dtype is coarser than the data, {outcome}."
-            if self.eps > np.finfo(float).eps:
+            if self.is_float32:
                 yield "Centre an axis that is far from zero, or enable 64-bit types."
         if self.intervals is not None:
             yield f"lower and upper: the profile interval of {self.confidence:.2%}"
@@ -192,7 +186,7 @@ class Report:
             yield "undetermined: the value has no effect on the cost."
         elif len(names) == 1:
             yield f"undetermined: the cost does not curve along {names[0]}."
-        elif self.eps > np.finfo(float).eps:
+        elif self.is_float32:
             yield f"undetermined: float32 cannot tell {_listed(names)} apart."
             yield (
                 "That may hide part of any error. Fix one of them, centre the axis, or "
