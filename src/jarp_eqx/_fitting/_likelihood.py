@@ -165,22 +165,19 @@ def of_likelihood(
     rounding = norm(xp.where(is_moving & is_curved, at.resolution / units, 0))
     distance = xp.maximum(norm(along_axes) - rounding, 0)
 
-    def newton_step(is_used: Array) -> Array:
-        in_units = matmul(free.directions, xp.where(is_used, along_axes * errors, 0))
+    def step(lengths: Array, is_used: Array) -> Array:
+        in_units = matmul(free.directions, xp.where(is_used, lengths * errors, 0))
         return xp.where(is_moving, in_units * units, 0)
 
     # Along a curved valley, as for `a * b`, the curvature is zero only at the very
     # bottom, and grows with the distance from there. So a direction is also flat if
-    # its curvature does not survive the rest of the way, or a rounding of the point.
+    # its curvature does not survive the rest of the way, and a few roundings more.
     # A step that short would be lost, so we take a longer one and scale its effect.
-    is_upward = free.curvatures > hessian.floor
-    length = norm(xp.where(is_upward, along_axes, 0))
-    longer = xp.maximum(xp.minimum(1000 * rounding, 3 * NEAR), length)
-    share = xp.minimum(xp.maximum(length, 4 * rounding) / or_one(longer), 1)
-    step = xp.where(
-        distance <= NEAR, longer / or_one(length) * newton_step(is_upward), 0
-    )
-    further = xp.clip(at.point + step, at.lower, at.upper)
+    is_used = (free.curvatures > hessian.floor) & (distance <= NEAR)
+    beyond = along_axes + xp.where(along_axes < 0, -4 * rounding, 4 * rounding)
+    share = xp.clip(norm(xp.where(is_used, beyond, 0)) / (3 * NEAR), 0.01, 1)
+    share = xp.where(norm(along_axes) > 100 * rounding, 1, share)
+    further = xp.clip(at.point + step(beyond / share, is_used), at.lower, at.upper)
     axes = free = hessian.tested(free, further, share)
 
     # The errors hold only those active coordinates that must be held, or else all.
@@ -196,7 +193,7 @@ def of_likelihood(
         hessian.covariance(axes, is_active, noise=xp.where(is_minimum, 1, math.nan)),
         cost=cost,
         dof=None,
-        newton_step=newton_step(~hessian.is_flat(free)),
+        newton_step=step(along_axes, ~hessian.is_flat(free)),
         distance=xp.where(is_minimum, distance, math.nan),
         is_resolved=~is_coarse,
         is_coarse=is_coarse,
