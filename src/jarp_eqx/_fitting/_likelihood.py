@@ -173,11 +173,12 @@ def of_likelihood(
     # bottom, and grows with the distance from there. So a direction is also flat if
     # its curvature does not survive the rest of the way, and a few roundings more.
     # A step that short would be lost, so we take a longer one and scale its effect.
-    is_used = (free.curvatures > hessian.floor) & (distance <= NEAR)
+    is_used = free.curvatures > hessian.floor
     beyond = along_axes + xp.where(along_axes < 0, -4 * rounding, 4 * rounding)
     share = xp.clip(norm(xp.where(is_used, beyond, 0)) / (3 * NEAR), 0.01, 1)
     share = xp.where(norm(along_axes) > 100 * rounding, 1, share)
-    further = xp.clip(at.point + step(beyond / share, is_used), at.lower, at.upper)
+    move = xp.where(distance <= NEAR, step(beyond / share, is_used), 0)
+    further = xp.clip(at.point + move, at.lower, at.upper)
     axes = free = hessian.tested(free, further, share)
 
     # The errors hold only those active coordinates that must be held, or else all.
