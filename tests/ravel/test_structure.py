@@ -440,8 +440,11 @@ def test_a_structure_holds_no_data_and_no_object_per_entry():
     alive = weakref.ref(array)
     jarp.ravel({"x": array})
     tracemalloc.start()
-    structure = jarp.ravel({"x": array})[1]
-    del array
+    vector, structure = jax.block_until_ready(jarp.ravel({"x": array}))
+    del array, vector
+    jax.block_until_ready(
+        jnp.ones(1) + 1
+    )  # JAX lets go of host buffers at a later call
     gc.collect()
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
