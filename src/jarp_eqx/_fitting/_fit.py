@@ -135,11 +135,8 @@ def fit(
             return _fit_traced(objective, point, max_steps)
         best = _scipy.minimise(objective, point, objective.bounds, max_steps)
         if not best.analysis.converged:
-            objective.require_finite(
-                best.point,
-                "the start",
-                "Start somewhere else, such as further inside the bounds",
-            )
+            fix = "Start somewhere else, such as further inside the bounds"
+            objective.require_finite(best.point, "the start", fix)
         elif profiled is not None:
             ends = intervals(objective, best, profiled, float(confidence), max_steps)
             return result_of(objective, best, ends, float(confidence))
@@ -152,7 +149,9 @@ def fit(
 def _fit_traced(
     objective: Objective, start: jax.Array, max_steps: int
 ) -> Uncertainty[Any]:
-    from jarp_eqx._fitting._optimistix import minimise  # an optional dependency
+    # optimistix is optional. The arrays that its import makes must not be traced.
+    with jax.core.eval_context():
+        from jarp_eqx._fitting._optimistix import minimise
 
     @jax.jit  # one program, also under a bare `vmap`
     def solve() -> Uncertainty[Any]:

@@ -36,6 +36,12 @@ def minimise(
         point = best.point
 
 
+def _is_no_worse(objective: Objective, new: Candidate, old: Candidate) -> bool:
+    """Whether the cost has risen by no more than rounding and one error explain."""
+    cost, noise = old.analysis.cost, np.nan_to_num(old.analysis.covariance.noise)
+    return new.analysis.cost <= cost + noise**2 / 2 + 100 * objective.eps * abs(cost)
+
+
 def _onto_bounds(
     objective: Objective, best: Candidate, start: np.ndarray, bounds: Bounds
 ) -> Candidate:
@@ -51,8 +57,8 @@ def _onto_bounds(
     if (point == best.point).all():
         return best
     there = objective.analyse(point, bounds)
-    is_sound = np.isfinite(there.analysis.distance) and objective.is_no_worse(
-        there, best
+    is_sound = np.isfinite(there.analysis.distance) and _is_no_worse(
+        objective, there, best
     )
     return there if is_sound else best
 
@@ -72,7 +78,7 @@ def _polish(
         point = np.clip(latest.point + latest.analysis.newton_step, *bounds)
         latest = objective.analyse(objective.rounded(point), bounds)
         is_nearer = latest.analysis.distance < best.analysis.distance
-        if is_nearer and objective.is_no_worse(latest, best):
+        if is_nearer and _is_no_worse(objective, latest, best):
             best = latest
         elif best.analysis.converged:
             break

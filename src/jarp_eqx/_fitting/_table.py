@@ -63,10 +63,8 @@ class Report:
     def __init__(self, fit: "Uncertainty[Any]") -> None:
         self.coordinates = Coordinates(fit._build)
         self.entries, self.is_batch = self.coordinates.entries(), fit.converged.ndim > 0
-        self.confidence, self.is_float32 = (
-            fit._confidence,
-            fit._eps > np.finfo(float).eps,
-        )
+        self.confidence = fit._confidence
+        self.is_float32 = fit._eps > np.finfo(float).eps
         self.values, self.stderr, self.intervals, self.correlation = on_host(
             (fit._values, fit._stderr, fit._intervals, fit.correlation)
         )
