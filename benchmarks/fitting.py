@@ -13,6 +13,7 @@ import lmfit
 import numpy as np
 from jaxtyping import Array, Float
 from scipy.integrate import odeint
+from scipy.optimize import curve_fit
 from timing import report
 
 import jarp_eqx as jarp
@@ -127,6 +128,25 @@ def first_fit():
             "iminuit": _median_time(_by_iminuit, counts),
         },
     )
+
+
+def long_fit():
+    t = np.linspace(0, 6, 1_000_000)
+    y = 3 * np.exp(-t / 2) + 0.2 + np.random.default_rng(0).normal(0, 0.05, t.size)
+
+    def ours():
+        return jarp.fit([1, 1, 0], residuals=lambda k: _decay(jnp, t, *k) - y)
+
+    def theirs():
+        return curve_fit(lambda t, *k: _decay(np, t, *k), t, y, [1, 1, 0])[0]
+
+    np.testing.assert_allclose(ours().model, theirs(), rtol=1e-4)
+    others = {"`curve_fit`": _median_time(theirs, rounds=5)}
+    report("a fit of 1,000,000 points", _median_time(ours, rounds=5), others)
+
+
+def _decay(xp, t, amplitude, lifetime, offset):
+    return amplitude * xp.exp(-t / lifetime) + offset
 
 
 def _batch(case, ours, theirs, name, data):

@@ -33,6 +33,7 @@ GROUPS = {
     "parameters": [training.training_step, training.many_leaves],
     "fit": [
         fitting.first_fit,
+        fitting.long_fit,
         fitting.many_fits,
         fitting.chunks,
         fitting.ode,

@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from jarp_eqx._fitting._covariance import NEAR, norm
+from jarp_eqx._fitting._least_squares import triangle_of
 from jarp_eqx._fitting._objective import Candidate, Derivatives, Objective
 
 Bounds = tuple[np.ndarray, np.ndarray]
@@ -114,16 +115,15 @@ def _solve(
         point[is_free] = start[is_free] + (z - first_z) * units
         return objective.rounded(np.clip(point, lower, upper))
 
-    @functools.lru_cache(maxsize=1)
-    def evaluate(z: bytes) -> tuple[np.ndarray, np.ndarray]:
-        point = point_at(np.frombuffer(z))
+    @functools.lru_cache(maxsize=2)  # the last steps round to points that are known
+    def linearise(key: bytes) -> tuple[np.ndarray, np.ndarray]:
+        point = np.frombuffer(key)
         at, steps = objective.at(point), objective.steps(point)
         if not _is_finite(at):  # SciPy then tries a shorter step
-            return np.full(num_residuals, np.nan), np.zeros(0)
+            return np.full(len(point) + 1, np.nan), np.zeros(0)
         residuals, rows = _as_residuals(at, steps, least)
         return residuals / size, rows[is_free].T * (units / steps[is_free] / size)
 
-    num_residuals = len(_as_residuals(first, steps, least)[0])
     low, high = ((side - start)[is_free] / units + first_z for side in bounds)
     # SciPy would nudge a start off its bound, and take its scales from there. Beside a
     # height of 1e-10, that lets a width run away.
@@ -131,9 +131,9 @@ def _solve(
     low, high = np.minimum(low, first_z - margin), np.maximum(high, first_z + margin)
     with np.errstate(all="ignore"):
         solution = least_squares(
-            lambda z: evaluate(z.tobytes())[0],
+            lambda z: linearise(point_at(z).tobytes())[0],
             first_z,
-            lambda z: evaluate(z.tobytes())[1],  # pyright: ignore[reportArgumentType]
+            lambda z: linearise(point_at(z).tobytes())[1],  # pyright: ignore[reportArgumentType]
             bounds=(low, high),
             x_scale="jac",
             ftol=1e-12 if objective.is_likelihood else 1e-9,
@@ -151,15 +151,20 @@ def _is_finite(at: Derivatives) -> bool:
 def _as_residuals(
     at: Derivatives, steps: np.ndarray, least: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Residuals and their rows. For a likelihood, ones with its value and derivatives.
+    """A few residuals and their rows, with the value and the derivatives of the cost.
 
-    `least_squares` is SciPy's one quick solver that takes both curvature and bounds,
-    and steps back from a NaN. So one residual, the root of twice the cost above
-    `least`, gives it the value and the gradient. The others are zero, and their rows
-    are a root of the Hessian, with any downward curvature turned upward.
+    For a sum of squares they are the triangle of a QR decomposition, which spares SciPy
+    decomposing a tall Jacobian at each step.
+
+    A likelihood is given as residuals too, since `least_squares` is SciPy's one quick
+    solver that takes both curvature and bounds, and steps back from a NaN. One residual
+    is the root of twice the cost above `least`, which gives the value and the gradient.
+    The others are zero, and their rows are a root of the Hessian, with any downward
+    curvature turned upward.
     """
     if at.cost is None:
-        return at.values, at.rows
+        triangle = triangle_of(np.concatenate([at.rows, at.values[None]]).T)
+        return triangle[:, -1], triangle[:, :-1].T
     hessian = at.rows * steps[None]
     scales = np.sqrt(abs(np.diagonal(hessian)))
     scales = np.where(scales > 0, scales, 1)
