@@ -162,6 +162,42 @@ def test_so_is_the_root(saved, other):
         load_state_dict(other, state_dict(saved))
 
 
+@pytest.mark.parametrize(
+    ("saved", "other", "path"),
+    [
+        ({"w": W}, {"w": W, "step": 0}, "step"),
+        ([W], [W, 1.0], "1"),
+        (Fields(auto=[W]), Fields(auto=[W, 1.0]), "auto.1"),
+        ([Fields(), eqx.nn.Identity()], [Fields(), eqx.nn.Dropout()], "1"),
+        (Run("a", jnp.tanh), Run("a", 0.5), "x"),
+    ],
+)
+def test_a_number_that_was_not_saved_is_missing(saved, other, path):
+    state = state_dict({"w": W, "tree": saved})
+    other = {"w": W, "tree": other}
+    with pytest.raises(ValueError, match=rf"tree\.{path}\S*: missing"):
+        load_state_dict(other, state)
+    with pytest.warns(UserWarning, match=rf"tree\.{path}\S*: missing"):
+        assert_same(load_state_dict(other, state, strict=False), other)
+    assert_same(load_state_dict(other, state, exclude=f"tree.{path}"), other)
+
+
+def test_a_record_speaks_only_for_the_keys_with_its_prefix():
+    ours = {f"a.{key}": x for key, x in state_dict(Fields()).items()}
+    like = {"a": Fields(), "b": Run(W, eqx.nn.Dropout(0.5))}
+    assert_same(load_state_dict(like, ours | {"b.w": W}), like)
+
+
+def test_only_a_misfit_in_an_optimisers_state_points_to_its_migration():
+    def run(phase, w):
+        return {"phase": phase, "optim": optax.adam(0.1).init(w)}
+
+    for other, is_named in [(run("b", W), False), (run("a", jnp.ones(2)), True)]:
+        with pytest.raises(ValueError, match="does not fit") as error:
+            load_state_dict(other, state_dict(run("a", W)))
+        assert ("0.2.0" in str(error.value)) == is_named
+
+
 def test_a_key_that_only_one_dict_has_can_be_excluded():
     short, long = {"a": 1}, {"a": 2, "b": 3}
     assert load_state_dict(long, state_dict(short), exclude="b") == {"a": 1, "b": 3}

@@ -130,9 +130,9 @@ def _has_key(part: Part, use: _Use) -> bool:
 def _outline(part: Part, is_whole: bool) -> dict[str, object]:
     """What the record keeps of a collection without arrays: its length, or its keys.
 
-    A number that the state lacks keeps the template's value. Without the length, `(5,)`
-    would load into `(1, 2)` as `(5, 2)`. The keys count only if the dict `is_whole`,
-    with none of them left out by `select=` or `exclude=`.
+    The state has no key for a string or a `None`, so nothing else would tell `["a"]`
+    from `["a", "b"]`. The keys count only if the dict `is_whole`, with none of them
+    left out by `select=` or `exclude=`.
     """
     if type(part.value) in (list, tuple):
         return {child_path(part.path, LENGTH): len(part.value)}
@@ -333,6 +333,14 @@ class Contents:
             is_stored = index in with_key and uses[index] is not _Use.IGNORED
             if is_stored and self.keys.setdefault(part.path, index) != index:
                 raise same_path(part.path)
+
+    def is_number_in_module(self, key: str) -> bool:
+        part = self.all_parts[self.keys[key]]
+        if type(part.value) not in NUMBERS:
+            return False
+        while part.parent >= 0 and not isinstance(part.value, eqx.Module):
+            part = self.all_parts[part.parent]
+        return isinstance(part.value, eqx.Module)
 
     def refuse_losses(self) -> None:
         """Raise for a chosen value that would be neither saved nor compared.

@@ -32,6 +32,7 @@ from jarp_eqx._saving._contents import Contents
 from jarp_eqx._saving._static_record import (
     RECORD_KEY,
     compare_record,
+    has_every_number,
     static_differs,
     write_record,
 )
@@ -237,6 +238,22 @@ def _read(
     return new, misfits
 
 
+def _missing(
+    chosen: Contents, absent: Sequence[str], state: Mapping[str, Any]
+) -> list[str]:
+    """Those of the absent keys that the state ought to have.
+
+    Other frameworks save no Python number of a layer, such as the rate of a dropout.
+    """
+    records = [key for key in chosen.records if absent and has_every_number(state[key])]
+    complete = tuple(key.removesuffix(RECORD_KEY) for key in records)
+    return [
+        key
+        for key in absent
+        if key.startswith(complete) or not chosen.is_number_in_module(key)
+    ]
+
+
 def _some(lines: Sequence[str], rest: str) -> list[str]:
     if len(lines) <= _MAX_LISTED:
         return list(lines)
@@ -282,6 +299,16 @@ def _refuse_other_units(absent: Iterable[str], state: Mapping[str, Any]) -> None
             )
 
 
+def _lie_in_optax(paths: Iterable[str], chosen: Contents) -> bool:
+    """Whether any of these paths leads into the state of an optimiser."""
+    states = tuple(
+        child_path(part.path, "")
+        for part in chosen.all_parts
+        if type(part.value).__module__.split(".")[0] == "optax"
+    )
+    return any(path.startswith(states) for path in paths)
+
+
 def _indented(lines: Sequence[str]) -> str:
     return "".join(f"\n  {line}" for line in lines)
 
@@ -297,14 +324,15 @@ def load_state_dict(
     """Give a copy of `like` with the values of a [`state_dict`][jarp_eqx.state_dict].
 
     Arrays take the dtype, weak type and sharding of those in `like`, but a float is
-    never cast to an integer. Numbers come back as Python numbers, and one that `state`
-    lacks stays as it is. Static values are only compared. As in unflatten, no converter
-    or check runs, so whatever was saved can be loaded.
+    never cast to an integer. Numbers come back as Python numbers. A state from another
+    framework may lack those in modules, which then stay as they are. Static values are
+    only compared. As in unflatten, no converter or check runs, so whatever was saved
+    can be loaded.
 
     Args:
         like: A tree of the right form. It may come from `filter_eval_shape`.
         state: Arrays by path.
-        strict: Whether a missing array or an unexpected key is an error. Otherwise one
+        strict: Whether a missing value or an unexpected key is an error. Otherwise one
             warning lists them.
         select: The [parts](choosing.md) to load, with the numbers and static values of
             the modules that hold them; by default all.
@@ -331,9 +359,7 @@ def load_state_dict(
     new, misfits = _read(chosen, state)
 
     loads_nothing = chosen.has_values and len(absent) == len(wanted)
-    # Other frameworks save no Python numbers.
-    values = (chosen.all_parts[chosen.keys[key]] for key in absent)
-    missing = [part.path for part in values if type(part.value) not in NUMBERS]
+    missing = [key for key in _missing(chosen, absent, state) if key not in misfits]
     unexpected = [key for key in chosen.unexpected if key not in misfits]
     key_problems = _key_problems(missing, unexpected)
     problems = _some([f"{shown(k)}: {x}" for k, x in misfits.items()], "that differ")
@@ -342,10 +368,7 @@ def load_state_dict(
     if loads_nothing:
         problems.append("nothing would be loaded")
     if problems:
-        packages = {
-            type(part.value).__module__.split(".")[0] for part in chosen.all_parts
-        }
-        migration = _OPTIMIZER_MIGRATION if misfits and "optax" in packages else ""
+        migration = _OPTIMIZER_MIGRATION if _lie_in_optax(misfits, chosen) else ""
         raise ValueError(
             f"The state does not fit this {type(like).__name__}:{_indented(problems)}\n"
             "Build the tree as it was saved, or rename the keys. If a difference is "

@@ -25,6 +25,9 @@ LENGTH = "length"  # the ending of the path under which a list's length is kept
 
 _NOT_PLAIN = "?"  # a function, say, which nothing identifies from one run to the next
 _LONGEST_TEXT = 60
+# An entry that no digest can be. A record without it may be of a tree whose numbers
+# `eqx.filter` had taken out, since `None` was not always recorded.
+_HAS_EVERY_NUMBER = "has every number"
 
 
 def _digest(text: str) -> str:
@@ -70,6 +73,7 @@ def is_plain(value: object) -> bool:
 def write_record(values: Mapping[str, object]) -> np.ndarray:
     """The record of these static values, given by path."""
     entries = {_digest(path): _text(value) for path, value in values.items()}
+    entries[_HAS_EVERY_NUMBER] = "True"
     return np.frombuffer(json.dumps(entries).encode(), np.uint8).copy()
 
 
@@ -81,6 +85,18 @@ def static_differs(value: object, saved: str) -> str:
     return text
 
 
+def _entries(array: Any) -> dict[str, str] | None:
+    try:
+        return dict(json.loads(np.asarray(array).astype(np.uint8).tobytes()))
+    except (TypeError, ValueError):  # as for a tracer, or after arithmetic on it
+        return None
+
+
+def has_every_number(array: Any) -> bool:
+    """Whether the state with this record has a key for each number of its tree."""
+    return _HAS_EVERY_NUMBER in (_entries(array) or ())
+
+
 def compare_record(
     key: str, array: Any, values: Mapping[str, object]
 ) -> dict[str, str]:
@@ -88,9 +104,7 @@ def compare_record(
 
     A field that only one side has is no difference, so that a class can gain one.
     """
-    try:
-        entries = dict(json.loads(np.asarray(array).astype(np.uint8).tobytes()))
-    except (TypeError, ValueError):  # as for a tracer, or after arithmetic on it
+    if (entries := _entries(array)) is None:
         return {
             key: "this record of static values is traced or damaged. Load outside jit, "
             "or exclude this key to load without comparing them"
