@@ -108,6 +108,11 @@ def set_kind(cls: "type[Module]", kind: Kind) -> None:
     cls.__jarp_kind__ = kind
 
 
+def _needs_no_check_for_cycles(value: object) -> bool:
+    """A module's arguments were flattened when it was built, and it may be large."""
+    return eqx.Module in type(value).__mro__ or is_flat(value)
+
+
 @dataclass_transform(
     field_specifiers=(array, static, auto, field, eqx.field, dataclasses.field)
 )
@@ -147,7 +152,7 @@ class ModuleMeta(EquinoxMeta):
             # Equinox flattens the arguments of a generated `__init__`, and a cycle
             # there would break JAX for the whole process.
             if is_generated(cls.__init__):
-                flatten([*args, *kwargs.values()], is_flat)
+                flatten([*args, *kwargs.values()], _needs_no_check_for_cycles)
             return super().__call__(*args, **kwargs)
 
 
