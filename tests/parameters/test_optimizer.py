@@ -882,3 +882,11 @@ def test_complex_and_real_values_that_are_tied_all_descend(tie):
     model, _ = trained(build(params), jarp.optimizer(sgd, tie=tie), 5, cost, conjugated)
     assert cost(model) < cost(build(params))
     assert_same(model, build(expected), rtol=1e-5)
+
+
+def test_an_inner_optimiser_must_give_an_update_for_each_trained_array():
+    model = {"a": jnp.ones(2), "b": jnp.ones(2)}
+    inner = optax.stateless(lambda grads, _: grads | {"b": None})
+    optim = jarp.optimizer(inner, bounds={"a": (0, None)})
+    with pytest.raises(ValueError, match=r"no update for b\. .*exclude="):
+        optim.update(model, optim.init(model), model)

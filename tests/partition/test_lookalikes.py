@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import models
 import numpy as np
+import optax
 import pandas as pd
 import pint
 import pytest
@@ -63,6 +64,9 @@ def test_a_unit_is_never_dropped(x):
         lambda: jarp.ravel(plain, bounds={"x": (None, x)}),
         lambda: jarp.parameters(plain, bounds={"x": (None, [x])}),
         lambda: jarp.parameters(plain, bounds={"x": x}),
+        lambda: jarp.parameters(plain, tie={"x": lambda m: x}),
+        lambda: jarp.ravel(W)[1].table(x=x),
+        lambda: jarp.optimizer(optax.sgd(0.1)).init(tree),
         lambda: jarp.parameters(plain, scale={"x": x}),
         lambda: type("A", (jarp.Module,), field_with(bounds=(0, x))),
     ]:
@@ -116,10 +120,15 @@ def test_a_labelled_array_is_not_passed_over(call, name):
     call(tree, select=iter(["w"]))
 
 
-@pytest.mark.parametrize("x", [1.5 * KM, LABELLED["Series"]])
+@pytest.mark.parametrize("x", [1.5 * KM, {"x": [1.5 * KM]}, LABELLED["Series"]])
 def test_auto_does_not_take_one_for_metadata(x):
     with pytest.raises(TypeError, match=r"Plain\.either: .*one unit.*static\(\)"):
         models.Plain(either=x)
+
+
+def test_nor_does_an_optimizer_with_nothing_declared():
+    with pytest.raises(TypeError, match=r"optimizer: x is a Series"):
+        jarp.optimizer(optax.sgd(0.1)).init({"w": W, "x": LABELLED["Series"]})
 
 
 def test_one_that_is_left_out_comes_back_whole():
@@ -167,6 +176,8 @@ def test_a_big_endian_array_is_as_a_native_one(dtype):
                 jax.jit(lambda f, p: f(p))(build, params),
                 jax.jit(lambda f, p: f(p))(build_fixed, fixed),
                 jarp.parameters([W], bounds={"0": (-x.real, None)})[0],
+                jarp.parameters(tree, tie={"x": lambda m: x})[1]({"w": W}),
+                jarp.filter_jit(jnp.negative)(x),
                 jarp.state_dict(tree),
                 jarp.load_state_dict({"x": jnp.zeros(2, "c8")}, {"x": x}),
                 jarp.load_state_dict({"x": x}, {"x": np.ones(2, "i1")}),

@@ -25,6 +25,7 @@ from jarp_eqx._partition._arrays import (
     refuse_unit_or_mask,
     to_host_array,
 )
+from jarp_eqx._partition._metadata import is_flat
 from jarp_eqx._partition._optree import flatten_in_order
 from jarp_eqx._paths._parts import Declared, below, declared_by
 from jarp_eqx._text import short
@@ -65,6 +66,19 @@ def _vanishes(value: Any, array: np.ndarray) -> bool:
     if not is_narrow or getattr(value, "dtype", None) == array.dtype:
         return False
     return bool(np.all(np.abs(array) < np.finfo(np.float32).tiny) and np.any(value))
+
+
+def _refuse_lookalikes(metadata: object, subject: str) -> None:
+    try:
+        leaves, _ = flatten(metadata, is_flat)
+    except ValueError:  # JAX cannot sort the keys of a dict, so this is no PyTree
+        return
+    for cls in filter(is_lookalike, map(type, leaves)):
+        raise TypeError(
+            f"{subject}: auto() would take this {cls.__name__} for metadata, which is "
+            "never traced or fitted. Convert it to one unit if it has any, and then to "
+            "an array. Or mark it static()."
+        )
 
 
 def _to_array(
@@ -145,12 +159,7 @@ class Converter(Declared):
         if self.role == "static":
             return box(value, self.subject)
         if self.role == "auto" and not is_data(value):
-            if is_lookalike(type(value)):
-                raise TypeError(
-                    f"{self.subject}: auto() would take this {type(value).__name__} "
-                    "for metadata, which is never traced or fitted. Convert it to one "
-                    "unit if it has any, and then to an array. Or mark it static()."
-                )
+            _refuse_lookalikes(value, self.subject)
             return box(value, self.subject)
         return value
 

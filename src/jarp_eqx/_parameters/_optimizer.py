@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import equinox as eqx
@@ -12,7 +12,7 @@ from jaxtyping import Array, PyTree
 from jarp_eqx._internals import gradients_of_optax_wrapper
 from jarp_eqx._parameters._parameters import Plan, checked_start, plan_parameters
 from jarp_eqx._parameters._unconstrained import Unconstrained
-from jarp_eqx._partition._arrays import has_tracers
+from jarp_eqx._partition._arrays import has_tracers, is_lookalike
 from jarp_eqx._paths._parts import leaf_parts, marked_fields, never, parts, shown
 from jarp_eqx._paths._passed_over import reusable
 from jarp_eqx._paths._rules import IN_OPTIMIZER, ByRule
@@ -150,6 +150,7 @@ def optimizer(
                 grads, state, raw.tree(raw.values), **extra_args
             )
             steps = _by_path(steps)
+            _require_every_step(steps, raw.values)
             _require_same_shapes(steps, raw.values, "step")
             if raw.masks:  # a state for the free entries alone may broadcast
                 _require_same_shapes(_by_path(new), _by_path(state), "state")
@@ -172,9 +173,11 @@ def _running_inner(note: str, mapped: Container[str] = ()) -> Iterator[None]:
 
 
 def _declares_something(model: PyTree) -> bool:
-    """Whether a marker has a say in how some leaf is trained, or may refuse it."""
+    """Whether a marker has a say in how some leaf is trained, or one may be refused."""
     all_parts = parts(model, opens=never)
     for leaf in leaf_parts(all_parts):
+        if is_lookalike(type(leaf.value)):
+            return True
         is_integer = leaf.is_array and not is_inexact_array(leaf.value)
         fields = marked_fields(all_parts, leaf)
         if leaf.is_fixed or any(is_integer or x.constrains for _, x in fields):
@@ -247,6 +250,15 @@ def _refuse_outer_wrapper(updates: PyTree) -> None:
             "needs a gradient for every array, fixed ones too. To mend that, put it "
             "inside, as in jarp.optimizer(optax.MultiSteps(inner, 4))."
         )
+
+
+def _require_every_step(steps: Container[str], values: Iterable[str]) -> None:
+    for path in values:
+        if path not in steps:
+            raise ValueError(
+                f"optimizer: the inner optimiser gave no update for {shown(path)}. To "
+                "hold it fixed, name it in exclude=, or use optax.set_to_zero()."
+            )
 
 
 def _require_same_shapes(

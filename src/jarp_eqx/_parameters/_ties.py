@@ -10,7 +10,12 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from jarp_eqx._internals import inputs_read
-from jarp_eqx._partition._arrays import is_numeric, kind_rank
+from jarp_eqx._partition._arrays import (
+    as_plain_numpy,
+    is_numeric,
+    kind_rank,
+    refuse_unit_or_mask,
+)
 from jarp_eqx._paths._parts import Part, child_path, leaf_parts, never, parts, shown
 from jarp_eqx._paths._rules import Match, Rule, read_values, resolve
 from jarp_eqx._paths._selection import leaves_below
@@ -205,6 +210,8 @@ def _fitted(
     subject: str, tie: Tie, path: str, value: PyTree, array_type: ArrayType
 ) -> Array:
     shape, dtype = array_type
+    refuse_unit_or_mask(value, f"{subject}: {shown(path)}")
+    value = as_plain_numpy(value)
     if not eqx.is_array_like(value) or np.shape(value) != shape:
         given = f"the shape {np.shape(value)}"
         given = given if eqx.is_array_like(value) else f"a {type(value).__name__}"

@@ -432,6 +432,7 @@ def _entry_rows(layout: Layout, columns: Sequence[np.ndarray]) -> Iterator[Any]:
 def entry_table(layout: Layout, columns: Mapping[str, Vector]) -> Table:
     size, cells = layout.plan.size, []
     for name, column in columns.items():
+        refuse_unit_or_mask(column, f"The column {name!r}")
         if np.shape(column) != (size,):
             raise ValueError(
                 f"The column {name!r} needs one value for each of the {size} entries, "

@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from jarp_eqx._options import option
+from jarp_eqx._partition._arrays import as_plain_numpy
 from jarp_eqx._partition._guard import Guard
 from jarp_eqx._partition._metadata import can_change, detach, fingerprint, is_trackable
 from jarp_eqx._partition._skeleton import Skeleton, anchors, getter, node_data
@@ -55,7 +56,11 @@ def own_copies(arrays: Iterable[Any]) -> list[Any]:
     An eager call returns before it has run, and an outer jit reads its constants only
     when it is compiled.
     """
-    return [x.copy() if isinstance(x, np.ndarray) else x for x in arrays]
+    return [_own_copy(x) if isinstance(x, np.ndarray) else x for x in arrays]
+
+
+def _own_copy(array: np.ndarray) -> np.ndarray:
+    return array.copy() if array.dtype.isnative else as_plain_numpy(array)
 
 
 def forbids_fallback() -> bool:
