@@ -276,6 +276,22 @@ class TestOverride:
         with pytest.raises(RuntimeError, match="outside every transform, or inside"):
             jax.value_and_grad(jax.jit(f))(3.0)
 
+    @pytest.mark.skipif(
+        jax.__version_info__ < (0, 12), reason="its caches may ignore a changed hash"
+    )
+    @pytest.mark.parametrize("kind", ["vjp", "jvp"])
+    @pytest.mark.parametrize("jit", [jax.jit, jarp.filter_jit])
+    def test_it_refuses_one_whose_jitted_callee_was_traced_before(self, kind, jit):
+        callee = jit(lambda x: square(x))
+        custom = self.with_custom_rule(kind, lambda x: callee(x))
+
+        def f(x):
+            with trace.override("test.square", negated):
+                return callee(x) + custom(x)
+
+        with pytest.raises(RuntimeError, match="outside every transform, or inside"):
+            jax.value_and_grad(jax.jit(f))(3.0)
+
     def test_inside_a_trace_it_works_beside_and_inside_such_a_function(self):
         def f(x):
             with trace.override("test.square", lambda x: jax.nn.relu(5 * x)):

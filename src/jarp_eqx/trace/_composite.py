@@ -28,7 +28,7 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 
-@dataclasses.dataclass(unsafe_hash=True)
+@dataclasses.dataclass
 class Override:
     """An open `trace.override` block. It is part of JAX's cache keys.
 
@@ -44,13 +44,21 @@ class Override:
     fn: Any = dataclasses.field(compare=False)
     depth: int | None
 
+    def _is_around_custom_rule(self) -> bool:
+        return self.depth is not None and custom_rule_depth() > self.depth
+
+    def __hash__(self) -> int:
+        # As with `SplitsCachesByPass`, a jitted function is traced again in there, so
+        # that its composites can refuse. JAX 0.10 may find the old trace all the same.
+        return hash((self.name, self.token, self.depth, self._is_around_custom_rule()))
+
     def refuse_custom_rule(self) -> None:
         """Raise if the block is traced, and has a function with a custom rule in it.
 
         JAX traces the rule only when a transform needs it, which may be after the block
         has closed. The rule would then call the original composite.
         """
-        if self.depth is not None and custom_rule_depth() > self.depth:
+        if self._is_around_custom_rule():
             raise RuntimeError(
                 f"override of {self.name!r} is inside a traced function, and the "
                 "composite is inside a function with a custom rule, such as "
