@@ -168,7 +168,7 @@ def test_a_run_of_0_2_0_takes_the_same_next_step(suffix):
         old = eqx.tree_deserialise_leaves(STORED.with_suffix(suffix), old)
         with pytest.raises(ValueError, match=r"Resume a run of 0\.2\.0"):
             stored_step(old, optim)
-        stored = jarp.state_dict(old)
+        stored = jarp.state_dict(old, exclude="__static__")
     for select in ("**", "**.mesh.x"):  # bounded, and only partly fixed
         with pytest.raises(ValueError, match=r"Resume a run of 0\.2\.0"):
             jarp.load_state_dict(like, stored, select=select)
