@@ -178,10 +178,11 @@ def _with_float_starts(tree: _T, select: Selection, exclude: Selection) -> _T:
     )
     for part in chosen:
         if np.ndim(part.value):
+            if_meant = f" If integers are meant, pass exclude={part.path!r}."
             raise TypeError(
                 f"fit: {shown(part.path)} is {array_type(part.value)}, and an array of "
-                "integers would never move. To fit it, write 5.0 for 5, or cast it. If "
-                f"integers are meant, pass exclude={part.path!r}."
+                "integers would never move. To fit it, write 5.0 for 5, or cast it."
+                + (if_meant if part.path else "")
             )
     chosen_paths = {part.path for part in chosen}
     floats = {

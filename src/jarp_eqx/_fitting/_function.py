@@ -20,7 +20,7 @@ _MAX_ENTRIES = 5000
 _USE_JAX_NUMPY = (
     "The function is traced, to differentiate it. Apply jax.numpy to the fitted "
     "values, and not NumPy, math or SciPy, and branch on them with jnp.where. Convert "
-    "pandas data with .to_numpy()."
+    "data from pandas or a FITS file with np.asarray(column, float)."
 )
 
 
@@ -60,10 +60,7 @@ class CostFunction:
             return jax.tree.map(jnp.asarray, function(coordinates.model(point)))
 
         self._of_point, self._dtype = of_point, coordinates.dtype
-        with (
-            noting(_USE_JAX_NUMPY, jax.errors.TracerArrayConversionError),
-            noting(_USE_JAX_NUMPY, jax.errors.ConcretizationTypeError),
-        ):
+        with noting(_USE_JAX_NUMPY, TypeError):
             point = jax.ShapeDtypeStruct((coordinates.size,), self._dtype)
             result = of_point.eval_shape(point)
         self.is_likelihood = nll is not None
