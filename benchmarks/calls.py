@@ -6,14 +6,13 @@ import jax
 import jax.numpy as jnp
 import liblaf.jarp
 import numpy as np
-from flax import nnx
 from jaxtyping import Array, Float, jaxtyped
 from timing import compare
 
 import jarp_eqx as jarp
 
 
-def _jit_case(case, fn, args, **others):
+def _jit_case(case, fn, args):
     arrays, static = jarp.tree.partition(args)
     bare = jax.jit(
         lambda *xs: jarp.tree.partition(fn(*jarp.tree.combine(xs, static)))[0]
@@ -25,7 +24,7 @@ def _jit_case(case, fn, args, **others):
         "`eqx.filter_jit`": lambda: equinox(*args),
         "`jax.jit`, arrays alone": lambda: bare(*arrays),
     }
-    compare(case, contenders | others)
+    compare(case, contenders)
 
 
 def _alternating_case(model, x):
@@ -42,14 +41,7 @@ def filter_jit():
     x = jnp.ones(4)
     _jit_case("`filter_jit`, an array and a string", lambda x, _: x + 1, (x, "a"))
     mlp = eqx.nn.MLP(4, 4, 4, 19, key=jax.random.key(0))
-    rngs, flax_jit = nnx.Rngs(0), nnx.jit(lambda model, x: model(x))
-    flax = nnx.Sequential(
-        *(f for _ in range(20) for f in (nnx.Linear(4, 4, rngs=rngs), nnx.relu))
-    )
-    others = {"`nnx.jit`": lambda: flax_jit(flax, x)}
-    _jit_case(
-        "`filter_jit`, 20-layer MLP", lambda model, x: model(x), (mlp, x), **others
-    )
+    _jit_case("`filter_jit`, 20-layer MLP", lambda model, x: model(x), (mlp, x))
     _alternating_case(mlp, x)
     tree = {f"a{i}": x + i for i in range(100)} | {f"s{i}": str(i) for i in range(100)}
     _jit_case(

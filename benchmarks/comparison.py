@@ -1,5 +1,11 @@
-"""Run each cell of the README's table, and print what happens."""
+"""Run each cell of the README's table, and print what happens.
 
+Flax 0.12.12 does not import beside a later JAX, so it is in no dependency group:
+
+    uv run --group bench --with flax --with "jax<0.12.2" benchmarks/comparison.py
+"""
+
+import functools
 import inspect
 import io
 import re
@@ -15,6 +21,7 @@ import paramax
 from flax import nnx
 from jaxtyping import Array, Float
 from numpyro.distributions import biject_to, constraints
+from timing import warm
 
 import jarp_eqx as jarp
 
@@ -202,6 +209,26 @@ def our_tied_fit(t=TIMES, y=DECAYS):
     return fit.stderr["1.tau"]
 
 
+def warm_calls():
+    """The time of a warm call on a 20-layer MLP, as a multiple of ours."""
+    x, rngs = jnp.ones(4), nnx.Rngs(0)
+    mlp = eqx.nn.MLP(4, 4, 4, 19, key=jax.random.key(0))
+    layers = (f for _ in range(20) for f in (nnx.Linear(4, 4, rngs=rngs), nnx.relu))
+    contenders = {
+        "Equinox": (eqx.filter_jit, mlp),
+        "Flax NNX": (nnx.jit, nnx.Sequential(*layers)),
+        "liblaf-jarp": (liblaf.jarp.filter_jit, mlp),
+        "ours": (jarp.filter_jit, mlp),
+    }
+    times = warm(
+        {
+            name: functools.partial(jit(lambda model, x: model(x)), model, x)
+            for name, (jit, model) in contenders.items()
+        }
+    )
+    return {name: round(time / times["ours"], 1) for name, time in times.items()}
+
+
 def with_length(fit):
     body = inspect.getsource(fit).splitlines()[1:]
     return f"{fit():.4f}, in {len(list(filter(None, body)))} lines"
@@ -300,3 +327,4 @@ if __name__ == "__main__":
             except Exception as error:
                 outcome = f"{type(error).__name__}: {error}"
             print(f"  {library}: {' '.join(outcome.split())[:110]}")
+    print(f"a warm call on an MLP, relative time\n  {warm_calls()}")
