@@ -28,7 +28,7 @@ if __name__ == "__main__":
         axes.text(max(ratio, 1) * 1.08, place, f"{ratio:g}", va="center")
     axes.axvline(1, color=INK, linewidth=1)
     axes.set_xscale("log")
-    axes.set_xlim(min(rows.values()) / 1.5, 2.5)
+    axes.set_xlim(min(rows.values()) / 1.5, 1.5 * max(rows.values()))
     axes.xaxis.set_major_formatter("{x:g}")
     axes.set_xlabel("our time over theirs (lower is better)")
     axes.set_yticks(range(len(rows)), rows, fontsize=9)
