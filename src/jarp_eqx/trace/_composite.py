@@ -21,7 +21,7 @@ from jarp_eqx._transforms._signatures import (
     keyword_slots,
     signature_parameters,
 )
-from jarp_eqx.trace._contexts import overrides
+from jarp_eqx.trace._contexts import Overrides, overrides
 from jarp_eqx.trace._jax_internals import custom_rule_depth
 
 _P = ParamSpec("_P")
@@ -162,7 +162,7 @@ def composite(
             if active[index].name == name:
                 active[index].refuse_custom_rule()
                 # Inside the replacement, the name means what it did before the block.
-                with overrides(active[:index] + active[index + 1 :]):
+                with overrides(Overrides(active[:index] + active[index + 1 :])):
                     return active[index].fn(*args, **kwargs)
         if jit_is_disabled():
             return fn(*args, **kwargs)

@@ -63,6 +63,9 @@ class Mode(NamedTuple):
     on_checkpoint: Callable[[Hashable, Hashable], None] | None = None
     by_pass: SplitsCachesByPass | None = None  # set while a block is open
 
+    def __hash__(self) -> int:
+        return hash((*self,))  # afresh, as in `Overrides`
+
     def in_block(self) -> "Mode":
         """The mode for a `collect` or an `inject`, which refuse a backward pass."""
         return self._replace(by_pass=_BY_PASS)
@@ -71,11 +74,20 @@ class Mode(NamedTuple):
         return self._replace(requests=(*self.requests, request))
 
 
+class Overrides(tuple[Any, ...]):
+    """The open `override` blocks, innermost last.
+
+    Their hashes depend on where JAX asks, and Python 3.14 keeps that of a plain tuple.
+    """
+
+    def __hash__(self) -> int:
+        return hash((*self,))
+
+
 # JAX adds these contexts to its cache keys, which is how a tool reaches a function that
 # was compiled before. They are made at import, because making a context invalidates
 # every compiled function.
 checkpoint_mode = jax.make_user_context(Mode())
-# The replacements of composites that `trace.override` has put in, innermost last.
-overrides = jax.make_user_context(())
+overrides = jax.make_user_context(Overrides())
 
 watchers.append(lambda: checkpoint_mode.value != Mode() or bool(overrides.value))

@@ -22,7 +22,7 @@ from jarp_eqx._partition._skeleton import anchors, split
 from jarp_eqx._text import array_type, described, short
 from jarp_eqx.trace._blocks import block
 from jarp_eqx.trace._composite import Override, check_name
-from jarp_eqx.trace._contexts import Mode, Params, checkpoint_mode, overrides
+from jarp_eqx.trace._contexts import Mode, Overrides, Params, checkpoint_mode, overrides
 from jarp_eqx.trace._jax_internals import custom_rule_depth, donates, scope_names
 
 
@@ -252,7 +252,7 @@ def override(name: str, fn: Callable[..., Any]) -> Iterator[None]:
     depth = custom_rule_depth() if is_tracing() else None
     replacement = Override(name, _token(fn), fn, depth)
     try:
-        with overrides((*overrides.value, replacement)):
+        with overrides(Overrides((*overrides.value, replacement))):
             yield
     finally:
         replacement.fn = None  # JAX's caches keep the replacement as part of a key
