@@ -319,6 +319,9 @@ def test_data_that_changed_give_the_new_fit_even_after_an_error():
 
 def test_nothing_is_kept_between_calls():
     assert frees(lambda data: jarp.fit(0, residuals=lambda m: m - data, profile="**"))
+    assert frees(
+        lambda data: jax.jit(lambda: jarp.fit(0, residuals=lambda m: m - data))()
+    )
 
 
 @pytest.mark.parametrize("kind", ["residuals", "nll"])

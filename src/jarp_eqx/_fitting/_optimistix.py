@@ -123,6 +123,16 @@ class _Quadratic(NamedTuple):
         )
 
 
+# Equinox caches a part of this for ever, with all that its trace holds. In a trace of
+# its own, that is none of the user's data.
+@jax.jit
+def _damped_step(here: _Quadratic, units: Array, step_size: Array) -> Array:
+    solver = lineax.Cholesky() if here.misfit is None else lineax.QR()
+    descent, scaled = optimistix.DampedNewtonDescent(solver), here.in_units(units)
+    state = descent.query(units, scaled, descent.init(units, scaled))
+    return units * descent.step(step_size, state)[0]
+
+
 class _State(NamedTuple):
     """The solver between two steps.
 
@@ -159,8 +169,6 @@ class _Run:
             first_step_size,
         )
         self.steps = objective.steps(start)
-        solver = lineax.Cholesky() if objective.is_likelihood else lineax.QR()
-        self.descent = optimistix.DampedNewtonDescent(solver)
 
     def solve(self, max_steps: Array) -> tuple[Array, Array]:
         """Give the best point, and the number of steps."""
@@ -256,9 +264,7 @@ class _Run:
         lower, upper = self.objective.bounds
         is_active = jnp.where(here.gradient > 0, point <= lower, point >= upper)
         units = jnp.where(is_active, 0, 1 / or_one(scales))
-        scaled = here.in_units(units)
-        query = self.descent.query(point, scaled, self.descent.init(point, scaled))
-        move = units * self.descent.step(step_size, query)[0]
+        move = _damped_step(here, units, step_size)
 
         def limit(bound: Array) -> Array:
             """A leap onto a bound could leave a width of zero, with no way back."""
