@@ -48,7 +48,7 @@ class Override:
         return self.depth is not None and custom_rule_depth() > self.depth
 
     def __hash__(self) -> int:
-        # As with `SplitsCachesByPass`, a jitted function is traced again in there, so
+        # As with the hash of a `Mode`, a jitted function is traced again in there, so
         # that its composites can refuse. JAX 0.10 may find the old trace all the same.
         return hash((self.name, self.token, self.depth, self._is_around_custom_rule()))
 

@@ -7,14 +7,12 @@ import jax
 import jax.core
 
 from jarp_eqx._classes._derived import watchers
-from jarp_eqx.trace._jax_internals import SplitsCachesByPass
+from jarp_eqx.trace._jax_internals import is_in_backward_pass
 
 # The parameters of a primitive, each of a type that only the primitive knows.
 Params = dict[str, Any]
 
 Tool = Literal["inject", "patch", "grad", "capture"]
-
-_BY_PASS = SplitsCachesByPass()
 
 
 def is_in(collection: Hashable, chosen: Hashable) -> bool:
@@ -61,14 +59,16 @@ class Mode(NamedTuple):
     in_fold: bool = False  # whether a `fold` has been opened inside these tools
     # Called with each checkpoint's key and collection, so that an error can list them.
     on_checkpoint: Callable[[Hashable, Hashable], None] | None = None
-    by_pass: SplitsCachesByPass | None = None  # set while a block is open
+    in_block: bool = False  # whether a `collect` or an `inject` is open, traced or not
 
     def __hash__(self) -> int:
-        return hash((*self,))  # afresh, as in `Overrides`
+        """In a block, make a backward pass trace again what a forward pass has traced.
 
-    def in_block(self) -> "Mode":
-        """The mode for a `collect` or an `inject`, which refuse a backward pass."""
-        return self._replace(by_pass=_BY_PASS)
+        A jitted function that JAX finds in its cache runs none of our code, so its
+        checkpoints could not refuse a backward pass. JAX opens no context for that
+        pass. But it hashes the contexts at each look-up, and keeps each entry's hash.
+        """
+        return hash((*self, self.in_block and is_in_backward_pass()))
 
     def with_request(self, request: Request) -> "Mode":
         return self._replace(requests=(*self.requests, request))

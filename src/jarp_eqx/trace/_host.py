@@ -142,7 +142,8 @@ def listening(listener: Collector | Injector) -> Iterator[None]:
     else:
         jax.effects_barrier()  # the new block must not see calls that began earlier
     _slots[slot].append(listener)
-    mode = outer.in_block()._replace(
+    mode = outer._replace(
+        in_block=True,
         slot=slot,
         injects=outer.injects or isinstance(listener, Injector),
         collects=outer.collects or isinstance(listener, Collector),

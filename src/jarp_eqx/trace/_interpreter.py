@@ -195,7 +195,7 @@ def injecting_into_program(injector: Injector) -> Iterator[None]:
         return checkpoint_mode(mode._replace(requests=requests))
 
     with (
-        checkpoint_mode(outer.in_block().with_request(request)),
+        checkpoint_mode(outer._replace(in_block=True).with_request(request)),
         interpreting(handle, hidden_in),
     ):
         yield

@@ -243,15 +243,3 @@ def is_in_backward_pass() -> bool:
         frame.f_code.co_name.startswith("backward_pass") and _is_of_jax(frame)
         for frame in stack_frames()
     )
-
-
-class SplitsCachesByPass:
-    """In a context, makes a backward pass trace again what a forward pass has traced.
-
-    A jitted function that JAX finds in its cache runs none of our code, so a checkpoint
-    in it could not refuse a backward pass. JAX opens no context for that pass. But it
-    hashes the contexts at each look-up, and keeps each entry's hash with the entry.
-    """
-
-    def __hash__(self) -> int:
-        return int(is_in_backward_pass())
