@@ -73,11 +73,16 @@ def uncertainty(
     )
     with objective:
         point, resolution = objective.to_working(coordinates.point_of(best))
-
-        def analyse() -> Uncertainty[_T]:
-            return result_of(objective, objective.analyse(point, resolution=resolution))
-
         if objective.is_traced:
-            return jax.jit(analyse)()  # one program, also under a bare `vmap`
-        objective.require_finite(point, "`best`", "See whether the solver has diverged")
-        return analyse()
+
+            @jax.jit  # one program, also under a bare `vmap`
+            def analyse() -> Uncertainty[_T]:
+                found = objective.analyse(point, resolution=resolution)
+                return result_of(objective, found)
+
+            return analyse()
+        found = objective.analyse(point, resolution=resolution)
+        if not found.analysis.converged:
+            fix = "See whether the solver has diverged"
+            objective.require_finite(point, "`best`", fix)
+        return result_of(objective, found)
