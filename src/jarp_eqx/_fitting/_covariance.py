@@ -64,12 +64,11 @@ class Position(NamedTuple):
     eps: float
     is_constrained: bool
 
-    def grain(self, units: Array, counts: Array) -> Array:
-        """How far rounding may move the coordinates that count, in these units."""
+    def grain(self, units: Array, has_effect: Array) -> Array:
+        """How far rounding may move the free coordinates with an effect, in `units`."""
         errors = self.eps / 2 * abs(self.point) / or_one(units)
-        return norm(
-            namespace(units).where(counts & (self.lower < self.upper), errors, 0)
-        )
+        is_included = has_effect & (self.lower < self.upper)
+        return norm(namespace(units).where(is_included, errors, 0))
 
     def gaps(self, slopes: Array) -> Array:
         """The distance to the bound that each slope leads to, less the rounding."""
@@ -145,7 +144,8 @@ class Analysis(NamedTuple):
         distance: The length of that step in standard errors, less the rounding. It is
             NaN where there is no minimum to step to.
         is_resolved: Whether the dtype can place the coordinates to within their errors.
-        is_coarse: Whether it could not place them as well as the data do.
+        is_coarse: Whether the dtype's rounding is more than the noise of the data. If
+            that noise is estimated, the errors are widened, and so are resolved.
         active_bounds: The bound that each coordinate is pressed against, or else NaN.
     """
 

@@ -173,8 +173,8 @@ def _with_float_starts(tree: _T, select: Selection, exclude: Selection) -> _T:
         is_plain[index] = in_container and is_plain[part.parent]
     plain = [i for i, part in enumerate(all_parts) if is_plain[i] and part.is_leaf]
     integers = [i for i in plain if _is_whole(all_parts[i].value)]
-    chosen = list(
-        chosen_if_floats(all_parts, integers, select, exclude, "fit", is_inexact_leaf)
+    chosen = chosen_if_floats(
+        all_parts, integers, select, exclude, "fit", is_inexact_leaf
     )
     for part in chosen:
         if np.ndim(part.value):

@@ -64,9 +64,10 @@ class CostFunction:
             point = jax.ShapeDtypeStruct((coordinates.size,), self._dtype)
             result = of_point.eval_shape(point)
         self.is_likelihood = nll is not None
-        (_require_one_number if self.is_likelihood else _require_residuals)(
-            caller, result
-        )
+        if self.is_likelihood:
+            _require_one_number(caller, result)
+        else:
+            _require_residuals(caller, result)
 
         leaves = jax.tree.leaves(result)
         inexact = (x.dtype for x in leaves if jnp.issubdtype(x.dtype, jnp.inexact))

@@ -28,7 +28,8 @@ except ModuleNotFoundError as error:
 _MAX_ROUNDS = 5
 # A round after the first starts near the minimum, so it starts with little damping.
 _LATER_STEP_SIZE = 1e8
-# A round takes this for the least curvature, relative to that of one coordinate.
+# To decide when to stop, a round assumes that no direction has less than this share of
+# the curvature along one coordinate. If one does, the next round makes up for it.
 _LEAST_CURVATURE = 1e-3
 # From within this many standard errors, a round starts with the last one's Newton step.
 _NEWTON_RANGE = 3
